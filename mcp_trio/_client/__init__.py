@@ -1,0 +1,1 @@
+"""The client: calls, retries, input rounds and the cache. Nothing here knows a transport."""

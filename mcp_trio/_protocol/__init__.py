@@ -1,0 +1,1 @@
+"""The rules of the protocol, with no I/O and no Trio."""

@@ -1,0 +1,187 @@
+"""The `Mcp-*` headers, which repeat parts of a request for gateways to route by.
+
+A gateway trusts them without reading the body, so the server must refuse any that disagree with it.
+Header names are lower case here, and values are decoded as Latin-1.
+"""
+
+import base64
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from decimal import Decimal
+from typing import Any, NamedTuple
+
+from ..types import JsonObject
+from . import meta
+from .codec import DECODE_ERRORS, decode
+from .errors import HEADER_MISMATCH, RpcError, quoted, unsupported_version
+from .jsonrpc import TARGET_PARAMETER, Request
+from .version import PROTOCOL_VERSION
+
+ANNOTATION = "x-mcp-header"
+MAX_SAFE_INTEGER = 2**53 - 1
+
+_TOKEN = re.compile(r"[!#$%&'*+\-.^_`|~0-9A-Za-z]+")
+_NUMBER = re.compile(r"-?[0-9]{1,30}(\.[0-9]{1,30})?")
+_BASE64_START, _BASE64_END = "=?base64?", "?="
+# Keywords whose values are data, or maps from names that the author chose to schemas.
+_DATA_KEYWORDS = frozenset({"const", "default", "enum", "examples"})
+_SCHEMA_MAPS = frozenset(
+    {"properties", "patternProperties", "dependentSchemas", "$defs", "definitions"}
+)
+
+
+class HeaderParameter(NamedTuple):
+    """A tool's argument that travels in a header too."""
+
+    header: str
+    path: tuple[str, ...]
+
+    def value_in(self, arguments: Any) -> Any:
+        for key in self.path:
+            arguments = arguments.get(key) if isinstance(arguments, dict) else None
+        return arguments
+
+
+def header_parameters(schema: JsonObject) -> list[HeaderParameter]:
+    """The annotated arguments of an input schema. `ValueError` says why one is invalid."""
+    found: dict[str, HeaderParameter] = {}
+    for path, annotated in _annotated_schemas(schema):
+        name, kind = annotated[ANNOTATION], annotated.get("type")
+        label = f"{ANNOTATION} {quoted(name)}"
+        if not isinstance(name, str) or not _TOKEN.fullmatch(name):
+            raise ValueError(f"{label} is not a valid header name")
+        if not path:
+            raise ValueError(f"{label} is not on a property that `properties` alone leads to")
+        kinds = [k for k in kind if k != "null"] if isinstance(kind, list) else [kind]
+        if not kinds or any(k not in ("string", "integer", "boolean") for k in kinds):
+            raise ValueError(f"{label} must be on a string, an integer or a boolean")
+        header = f"mcp-param-{name.lower()}"
+        if header in found:
+            raise ValueError(f"{label} is used twice")
+        found[header] = HeaderParameter(header, path)
+    return list(found.values())
+
+
+def _annotated_schemas(root: JsonObject) -> Iterator[tuple[tuple[str, ...] | None, JsonObject]]:
+    """Each annotated subschema, with its path if a chain of `properties` reaches it."""
+    pending: list[tuple[tuple[str, ...] | None, Any]] = [((), root)]
+    while pending:
+        path, node = pending.pop()
+        if isinstance(node, list):
+            pending += [(None, item) for item in node]
+        elif isinstance(node, dict):
+            if ANNOTATION in node:
+                yield path, node
+            for keyword, value in node.items():
+                if keyword == "properties" and path is not None and isinstance(value, dict):
+                    pending += [((*path, key), child) for key, child in value.items()]
+                elif keyword in _SCHEMA_MAPS and isinstance(value, dict):
+                    pending.append((None, list(value.values())))
+                elif keyword not in _DATA_KEYWORDS:
+                    pending.append((None, value))
+
+
+def mirror_headers(
+    method: str, params: JsonObject, parameters: Sequence[HeaderParameter] = ()
+) -> dict[str, str]:
+    """The headers that go with a request. An unsafe integer raises `ValueError`."""
+    headers = {"mcp-protocol-version": params["_meta"][meta.VERSION], "mcp-method": method}
+    if isinstance(name := params.get(TARGET_PARAMETER.get(method, "")), str):
+        headers["mcp-name"] = _wrap(name)
+    for parameter in parameters:
+        value = parameter.value_in(params.get("arguments"))
+        if _is_unsafe(value):
+            raise ValueError(_unsafe_integer(parameter))
+        if isinstance(value, bool):
+            headers[parameter.header] = "true" if value else "false"
+        elif isinstance(value, str | int | float):
+            headers[parameter.header] = _wrap(str(value))
+    return headers
+
+
+def check_headers(
+    headers: Mapping[str, str], request: Request, parameters: Sequence[HeaderParameter]
+) -> None:
+    """Raise an `RpcError` unless the headers say what the request says."""
+    version = headers.get("mcp-protocol-version")
+    declared = request.meta.get(meta.VERSION) if request.meta else None
+    if not isinstance(declared, str):
+        return  # the engine refuses such a request, and names what it lacks
+    if version != declared:
+        raise _mismatch("MCP-Protocol-Version", version, declared)
+    if version != PROTOCOL_VERSION:
+        raise unsupported_version(version)
+    method = headers.get("mcp-method")
+    if method != request.method or not _is_plain(method):
+        raise _mismatch("Mcp-Method", method, request.method)
+    if request.name is not None and not _agrees(name := headers.get("mcp-name"), request.name):
+        raise _mismatch("Mcp-Name", name, request.name)
+    if parameters:
+        _check_parameters(headers, request, parameters)
+
+
+def _check_parameters(
+    headers: Mapping[str, str], request: Request, parameters: Sequence[HeaderParameter]
+) -> None:
+    try:
+        arguments = decode(request.arguments or b"{}")
+    except DECODE_ERRORS as error:
+        raise RpcError(HEADER_MISMATCH, f"Header mismatch: unreadable arguments: {error}") from None
+    for parameter in parameters:
+        sent, value = headers.get(parameter.header), parameter.value_in(arguments)
+        if _is_unsafe(value):
+            raise RpcError(HEADER_MISMATCH, f"Header mismatch: {_unsafe_integer(parameter)}")
+        if not _agrees(sent, value):
+            raise _mismatch(parameter.header.title(), sent, value)
+
+
+def _agrees(sent: str | None, value: object) -> bool:
+    if sent is None or value is None:
+        return sent is value
+    text = _unwrap(sent)
+    if text is None:
+        return False
+    if isinstance(value, bool):
+        return text == ("true" if value else "false")
+    if isinstance(value, int | float):
+        return bool(_NUMBER.fullmatch(text)) and Decimal(text) == Decimal(str(value))
+    return text == value
+
+
+def _is_plain(text: str) -> bool:
+    return text.isascii() and text.replace("\t", " ").isprintable()
+
+
+def _is_wrapped(text: str) -> bool:
+    return text.startswith(_BASE64_START) and text.endswith(_BASE64_END)
+
+
+def _wrap(text: str) -> str:
+    if _is_plain(text) and text == text.strip() and not _is_wrapped(text):
+        return text
+    return _BASE64_START + base64.b64encode(text.encode()).decode() + _BASE64_END
+
+
+def _unwrap(sent: str) -> str | None:
+    """The text that a header value stands for, or `None` if it is malformed."""
+    if not _is_wrapped(sent):
+        return sent if _is_plain(sent) else None
+    try:
+        encoded = sent[len(_BASE64_START) : -len(_BASE64_END)]
+        return base64.b64decode(encoded, validate=True).decode()
+    except ValueError:
+        return None
+
+
+def _is_unsafe(value: object) -> bool:
+    return isinstance(value, int | float) and abs(value) > MAX_SAFE_INTEGER
+
+
+def _unsafe_integer(parameter: HeaderParameter) -> str:
+    return f"{quoted('.'.join(parameter.path))} travels in a header, so it must be within ±(2^53-1)"
+
+
+def _mismatch(header: str, sent: str | None, value: object) -> RpcError:
+    found = "is missing" if sent is None else f"is {quoted(sent)}"
+    expected = "no value" if value is None else quoted(value)
+    return RpcError(HEADER_MISMATCH, f"Header mismatch: {header} {found}; the body has {expected}")

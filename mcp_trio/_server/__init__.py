@@ -1,0 +1,1 @@
+"""Servers: registration, the engine and its lifecycle. Nothing here knows a transport."""

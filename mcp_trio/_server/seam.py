@@ -1,0 +1,54 @@
+"""What a transport and the engine give each other.
+
+A transport calls `Engine.start(request, peer, reply)` and keeps the `Handle`. Nothing that crosses
+the seam blocks, except `Reply.drained`, so a connection's task goes straight back to reading.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from .._protocol.errors import RpcError
+from .._protocol.principal import Principal
+
+
+@dataclass(slots=True, eq=False)
+class Peer:
+    """What a transport knows about the sender of a request."""
+
+    address: str | None = None
+    """Its IP address. Without one or a principal, each `Peer` object is a caller of its own."""
+    headers: Mapping[str, str] = field(default_factory=dict)
+    """Its headers, by lower-case name. The engine hides credentials from handlers."""
+    principal: Principal | None = None
+
+
+class Reply(Protocol):
+    """Where the messages for one request go: notifications, then one `finish`.
+
+    No method may raise, even if the peer has gone.
+    """
+
+    @property
+    def backed_up(self) -> bool:
+        """Whether the peer is so far behind that notifications should wait."""
+
+    async def drained(self) -> None:
+        """Wait until the reply is no longer backed up."""
+
+    def notify(self, frame: bytes) -> None:
+        """Queue a notification."""
+
+    def finish(self, frame: bytes | None, error: RpcError | None = None) -> None:
+        """Queue the response, whose `error` is also given decoded. It is the last call.
+
+        `frame` is `None` if the server cancelled the call. The engine may finish a request before
+        `start` returns, and never finishes one whose handle was cancelled.
+        """
+
+
+class Handle(Protocol):
+    """A request that the engine has started."""
+
+    def cancel(self) -> None:
+        """Cancel the call and send nothing more for it. After `finish`, this does nothing."""

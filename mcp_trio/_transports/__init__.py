@@ -1,0 +1,1 @@
+"""Adapters that turn bytes into messages, and the parts that they share."""

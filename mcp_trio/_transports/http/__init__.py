@@ -1,0 +1,1 @@
+"""Streamable HTTP, and the HTTP layers that other transports stand on."""
