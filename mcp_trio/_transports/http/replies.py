@@ -1,0 +1,71 @@
+"""The JSON-RPC messages in an HTTP reply, whether it is one JSON body or a stream of events."""
+
+import re
+from collections.abc import Iterator
+
+from ..._protocol.codec import BYTE_ORDER_MARK, DECODE_ERRORS
+from ..._protocol.errors import InvalidResponse, quoted
+from ..._protocol.jsonrpc import Message, decode_message
+from ..._protocol.sse import Event, EventParser
+from .pool import Body, Response
+
+_SHOWN_CHARACTERS = 100
+_ADVICE = {
+    401: "The server wants credentials that it accepts: see auth=",
+    403: "The server forbids this client: see auth=",
+    404: "Check the URL's path",
+    405: "Check the URL's path",
+}
+
+
+class Reply:
+    """Reads one `Response`. `events` is its parser, if it is a stream of events."""
+
+    __slots__ = ("_body", "_parsed", "events", "response")
+
+    def __init__(self, response: Response, max_bytes: int, last_event_id: str = "") -> None:
+        self.response = response
+        self.events: EventParser | None = None
+        self._body: Body | None = None
+        self._parsed: Iterator[Event] = iter(())
+        media_type = response.media_type
+        if media_type == "application/json":
+            self._body = Body(response, max_bytes, "max_message_bytes")
+        elif media_type == "text/event-stream":
+            self.events = EventParser(max_bytes, last_event_id)
+
+    async def next_message(self) -> Message | None:
+        """The next message, or `None` at the end of the stream. Cancelling this loses nothing."""
+        if self.events:
+            while True:
+                for event in self._parsed:
+                    # An event with no data only sets the id to resume from.
+                    if event.type == "message" and event.data and not event.data.isspace():
+                        return self._decode(event.data)
+                if not (data := await self.response.receive_some()):
+                    return None
+                self._parsed = self.events.feed(data)
+        if self._body:
+            message = self._decode(await self._body.read())
+            self._body = None
+            return message
+        raise self.not_json_rpc()
+
+    def not_json_rpc(self, cause: str = "") -> InvalidResponse:
+        status, headers = self.response.status, self.response.headers
+        content_type = re.sub("[^ -~]", "?", headers.get("content-type", "")[:_SHOWN_CHARACTERS])
+        text = f"The reply is not JSON-RPC: status {status}, content type {content_type or 'none'}"
+        if 300 <= status < 400:
+            location = quoted(headers.get("location", "").partition("?")[0])
+            cause = f"It redirects to {location}; only a 307 or 308 within the origin is followed"
+        advice = _ADVICE.get(status, cause)
+        return InvalidResponse(f"{text}. {advice}" if advice else text, http_status=status)
+
+    def _decode(self, frame: bytes) -> Message:
+        try:
+            message = decode_message(frame.removeprefix(BYTE_ORDER_MARK))
+        except DECODE_ERRORS as error:
+            raise self.not_json_rpc(f"The decoder says {quoted(str(error))}") from None
+        if message.method is None and not message.result and not message.error:
+            raise self.not_json_rpc("It has no method, result or error")
+        return message

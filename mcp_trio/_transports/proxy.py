@@ -1,0 +1,153 @@
+"""Choosing an HTTP proxy, and asking it for a tunnel.
+
+A proxy's URL may hold a password, so no message or log line shows more than its host and port.
+"""
+
+import base64
+import ipaddress
+import logging
+import re
+from collections.abc import Mapping
+from urllib.parse import unquote_to_bytes, urlsplit
+
+import h11
+
+from .._protocol.errors import ConnectionLost
+from .._protocol.limits import Limits
+from .http.connection import Connection
+from .http.url import authority
+from .streams import SocketStream
+
+logger = logging.getLogger("mcp_trio.proxy")
+
+IpAddress = ipaddress.IPv4Address | ipaddress.IPv6Address
+
+_WITH_PORT = re.compile(r"(\[.*\]|[^:]*):([0-9]{1,5})")
+
+
+class Proxy:
+    """An HTTP proxy, which carries each connection in a CONNECT tunnel.
+
+    Args:
+        url: `http://host:port`, or `http://user:password@host:port` with percent-encoding.
+        no_proxy: The hosts to connect to directly, written as in the variable of that name.
+        loopback: Whether connections to loopback hosts go through the proxy too.
+    """
+
+    def __init__(self, url: str, *, no_proxy: str = "", loopback: bool = False) -> None:
+        url = url.strip()
+        try:
+            parts = urlsplit(url if "://" in url else f"http://{url}")
+            host, port = parts.hostname, parts.port
+        except ValueError:
+            host = None  # its message would quote the URL
+        # An unescaped / ? or # in a password would make the user's name look like the host.
+        if not host or parts.scheme != "http" or "@" in parts.path + parts.query + parts.fragment:
+            raise ValueError(
+                "A proxy's URL must be http://[user:password@]host[:port], with reserved "
+                "characters percent-encoded; SOCKS and TLS to the proxy are not supported"
+            )
+        self.host = host
+        self.port = port or 80
+        self._no_proxy = no_proxy
+        self._loopback = loopback
+        self._headers: list[tuple[str, str]] = []
+        if parts.username is not None:
+            secret = unquote_to_bytes(f"{parts.username}:{parts.password or ''}")
+            self._headers.append(
+                ("proxy-authorization", f"Basic {base64.b64encode(secret).decode()}")
+            )
+
+    def __repr__(self) -> str:
+        return f"<Proxy {authority(self.host, self.port)}>"
+
+    def carries(self, host: str, port: int) -> bool:
+        """Whether a connection to this host goes through the proxy."""
+        return (self._loopback or not is_loopback(host)) and not bypasses(
+            self._no_proxy, host, port
+        )
+
+
+def choose_proxy(
+    setting: Proxy | Mapping[str, str] | None, host: str, port: int, secure: bool
+) -> Proxy | None:
+    """The proxy for one connection. `ValueError` names a variable that is not valid."""
+    if setting is None or isinstance(setting, Proxy):
+        return setting if setting and setting.carries(host, port) else None
+    no_proxy = setting.get("no_proxy") or setting.get("NO_PROXY") or ""
+    if is_loopback(host) or bypasses(no_proxy, host, port):
+        return None
+    if secure:
+        names = ["https_proxy", "HTTPS_PROXY"]
+    else:  # under CGI, a request's Proxy header becomes HTTP_PROXY
+        names = [] if setting.get("REQUEST_METHOD") else ["http_proxy", "HTTP_PROXY"]
+    for name in (*names, "all_proxy", "ALL_PROXY"):
+        if url := setting.get(name, "").strip():
+            try:
+                return Proxy(url)
+            except ValueError as error:
+                logger.warning("The variable %s does not name a usable proxy", name)
+                raise ValueError(f"The variable {name} is not valid. {error}") from None
+    return None
+
+
+def is_loopback(host: str) -> bool:
+    """Whether a host is this machine by its very spelling. No name is resolved."""
+    if address := parse_address(host):
+        return address.is_loopback
+    return _is_within(host, "localhost")
+
+
+def bypasses(no_proxy: str, host: str, port: int) -> bool:
+    """Whether a `no_proxy` list names this host."""
+    address = parse_address(host)
+    for entry in no_proxy.replace(",", " ").split():
+        if with_port := _WITH_PORT.fullmatch(entry):
+            if int(with_port[2]) != port:
+                continue
+            entry = with_port[1]
+        if entry == "*":
+            return True
+        if address:
+            try:
+                if address in ipaddress.ip_network(re.sub(r"[][]", "", entry), strict=False):
+                    return True
+            except ValueError:
+                continue  # a name
+        elif _is_within(host, entry.removeprefix("*.").strip(".").lower()):
+            return True
+    return False
+
+
+def parse_address(host: str) -> IpAddress | None:
+    """The address that `host` spells, if it does. IPv4 mapped into IPv6 comes out as IPv4."""
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return None
+    return getattr(address, "ipv4_mapped", None) or address
+
+
+def _is_within(host: str, domain: str) -> bool:
+    return f".{host.lower().removesuffix('.')}".endswith(f".{domain}")
+
+
+async def open_tunnel(
+    stream: SocketStream, proxy: Proxy, host: str, port: int, limits: Limits
+) -> None:
+    """Turn a connection to the proxy into one to `host`."""
+    target, name = authority(host, port), f"The proxy {authority(proxy.host, proxy.port)}"
+    connection = Connection(stream, name, limits)
+    head = h11.Request(method="CONNECT", target=target, headers=[("host", target), *proxy._headers])
+    status = (await connection.exchange(head, b"")).status_code
+    if status == 407:
+        fault = "a wrong user or password" if proxy._headers else "no user and password"
+        problem = f"{name} refused a tunnel to {target} with status 407: its URL has {fault}"
+    elif not 200 <= status < 300:
+        problem = f"{name} refused a tunnel to {target} with status {status}"
+    elif connection.unread:
+        problem = f"{name} sent data of its own in the tunnel to {target}"
+    else:
+        return
+    logger.warning("%s", problem)
+    raise ConnectionLost(problem)
