@@ -127,4 +127,5 @@ async def accept_tls(
         connection.set_accept_state()
         connection.set_app_data(alpn)
     secured = TlsStream(stream, session)
-    return secured, await secured.handshake()
+    await secured.handshake()
+    return secured, secured.alpn

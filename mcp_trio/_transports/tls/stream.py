@@ -35,16 +35,19 @@ class TlsStream(EagerStream):
         self._transport = transport
         self._session = session
         self._ending: Exception | None = None
+        self.alpn: str | None = None
+        """The protocol that the handshake chose, if it chose one."""
 
-    async def handshake(self) -> str | None:
-        """Return the protocol that ALPN chose. Any failure closes the stream."""
+    async def handshake(self) -> None:
+        """Any failure closes the stream, and so does cancellation."""
         try:
             await trio.lowlevel.checkpoint()
             while True:
                 self._check_open()
                 try:
                     self._session.do_handshake()
-                    return self._session.get_alpn_proto_negotiated().decode("latin-1") or None
+                    self.alpn = self._session.get_alpn_proto_negotiated().decode("latin-1") or None
+                    return
                 except WANT_READ:
                     wait = wait_readable
                 except WANT_WRITE:
