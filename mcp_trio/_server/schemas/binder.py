@@ -1,0 +1,42 @@
+"""JSON to values: one strict decoding, and a repair only if that fails."""
+
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+
+from ..._protocol.codec import decode
+from ..._protocol.json_schema import OwnSchema
+from ...types import JsonObject
+from .problems import InvalidArguments, Mismatch, place
+from .repair import Leniency, Repair
+
+Reader = Callable[[bytes | msgspec.Raw], Any]
+
+
+def bind(read: Reader, data: bytes | msgspec.Raw, schema: JsonObject, leniency: Leniency) -> Any:
+    """What `read` makes of `data`, which `schema` describes. Raises `InvalidArguments`."""
+    try:
+        try:
+            return read(data)
+        except Mismatch:
+            repair = Repair(b"{}" if bytes(data) == b"null" else data, schema, leniency)
+        try:
+            return read(repair.data)
+        except Mismatch as error:
+            raise InvalidArguments(*(repair.problems or error.problems())) from None
+    except RecursionError:
+        raise InvalidArguments("the values are nested too deeply") from None
+    except (msgspec.DecodeError, UnicodeDecodeError, ArithmeticError) as error:
+        raise InvalidArguments(*Mismatch.from_error(error).problems()) from None
+
+
+def enforcing(schema: OwnSchema, read: Reader) -> Reader:
+    """A reader that first holds its input to a hand-written schema."""
+
+    def read_valid(data: bytes | msgspec.Raw) -> Any:
+        if fault := schema.first_fault(decode(data)):
+            raise Mismatch((place(fault[0]), fault[1]))
+        return read(data)
+
+    return read_valid

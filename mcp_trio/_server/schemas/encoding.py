@@ -1,0 +1,77 @@
+"""Any supported value as JSON. NaN and infinity are refused: msgspec would write them as null."""
+
+import math
+import os
+import re
+import sys
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import msgspec
+
+from ..._protocol.codec import decode, encode
+from .problems import place, problem
+
+# How MessagePack starts a float whose exponent is all ones.
+_PACKED_NON_FINITE = re.compile(rb"\xcb[\x7f\xff][\xf0-\xff]")
+
+
+class NotFinite(ValueError):
+    """A value holds NaN or an infinity. The text says where."""
+
+
+def to_json(value: Any) -> bytes:
+    """Raises `ValueError` for NaN or an infinity, and `TypeError` for what has no JSON form."""
+    try:
+        data = encode(value)
+    except TypeError:
+        data = encode(value := _to_builtins(value))
+    if b"null" in data and _may_be_non_finite(value):
+        _refuse_non_finite(_to_builtins(value), ["result"])
+    return data
+
+
+def to_plain(value: Any) -> Any:
+    return decode(to_json(value))
+
+
+def _to_builtins(value: Any) -> Any:
+    return msgspec.to_builtins(value, str_keys=True, enc_hook=_simplify)
+
+
+def _simplify(value: Any) -> Any:
+    if hasattr(value, "__pydantic_serializer__"):
+        return value.model_dump(mode="json", by_alias=True, warnings=False)
+    if isinstance(value, msgspec.Raw):
+        return decode(value)
+    if isinstance(value, os.PathLike):
+        return os.fsdecode(value)
+    for kind in (str, int, float):
+        if isinstance(value, kind):
+            return kind(value)
+    if isinstance(value, Mapping):
+        return dict(value)
+    if type(value).__module__.startswith("pydantic"):
+        return sys.modules["pydantic"].TypeAdapter(type(value)).dump_python(value, mode="json")
+    if isinstance(value, Iterable):
+        return list(value)
+    raise TypeError(f"{type(value).__qualname__} has no JSON form")
+
+
+def _may_be_non_finite(value: Any) -> bool:
+    """A test at C speed, which spares most values that hold a null the walk in Python."""
+    try:
+        return bool(_PACKED_NON_FINITE.search(msgspec.msgpack.encode(value)))
+    except (OverflowError, TypeError, ValueError):
+        return True
+
+
+def _refuse_non_finite(value: Any, path: list[str | int]) -> None:
+    if isinstance(value, float) and not math.isfinite(value):
+        name = "NaN" if math.isnan(value) else "infinite"
+        raise NotFinite(problem(place(path), f"the value is {name}, which JSON cannot hold"))
+    if isinstance(value, dict | list | tuple):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            path.append(key)
+            _refuse_non_finite(item, path)
+            path.pop()

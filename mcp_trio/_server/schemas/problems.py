@@ -1,0 +1,59 @@
+"""What is wrong with a value, and where, in words short enough to show to a model."""
+
+import re
+from collections.abc import Iterable, Sequence
+
+from ..._protocol.errors import quoted
+
+MAX_PROBLEMS = 8
+_MAX_PROBLEM_LENGTH = 500
+_MSGSPEC_PLACE = re.compile(r"(.*) - at (?:`key` in )?`\$(.*)`", re.DOTALL)
+
+Path = Sequence[str | int]
+
+
+class InvalidArguments(Exception):
+    """Values do not fit their types. The text names each one and says what was expected."""
+
+    def __init__(self, *problems: str) -> None:
+        super().__init__("; ".join(problems[:MAX_PROBLEMS]))
+
+
+class Mismatch(Exception):
+    """Faults in part of a value. Each container that it passes on the way out adds its key."""
+
+    def __init__(self, *faults: tuple[str, str]) -> None:
+        self._faults = faults
+        self._path: list[str | int] = []
+
+    @classmethod
+    def from_error(cls, error: Exception) -> "Mismatch":
+        """Restate an error from msgspec, or from a class that refused its fields."""
+        found = _MSGSPEC_PLACE.fullmatch(str(error))
+        return cls((found[2], found[1]) if found else ("", str(error)))
+
+    def inside(self, key: str | int) -> "Mismatch":
+        self._path.insert(0, key)
+        return self
+
+    def problems(self) -> list[str]:
+        return [problem(place(self._path) + where, text) for where, text in self._faults]
+
+
+def place(path: Path) -> str:
+    """A path as Python would spell it, such as `.items[0].name`."""
+    return "".join(
+        f".{key[:60]}" if isinstance(key, str) and key.isidentifier() else f"[{quoted(key, 60)}]"
+        for key in path
+    )
+
+
+def problem(where: str, text: str) -> str:
+    if len(where) > 200:
+        where = f"{where[:100]} ... {where[-100:]}"
+    line = f"`{where.removeprefix('.')}`: {text}" if where else text
+    return line if len(line) <= _MAX_PROBLEM_LENGTH else line[:_MAX_PROBLEM_LENGTH] + "..."
+
+
+def listed(values: Iterable[object]) -> str:
+    return ", ".join(quoted(value, 60) for value in values)

@@ -1,0 +1,165 @@
+"""Types with named fields, and the structs that stand in for them while JSON is decoded.
+
+A stand-in refuses unknown keys, which msgspec cannot do for a dataclass or a `TypedDict`, and lets
+a field have a type that msgspec does not know.
+"""
+
+import dataclasses
+import typing
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any, NamedTuple
+
+import msgspec
+from msgspec import NODEFAULT, UNSET
+from msgspec.structs import astuple
+
+from .metadata import as_field_info
+from .problems import Mismatch
+from .shape import Finish
+
+
+class Field(NamedTuple):
+    name: str
+    key: str
+    annotation: Any
+    required: bool
+    default: Any = NODEFAULT
+    """The default to publish."""
+    fill: Callable[[], Any] | None = None
+    """Makes the default, if the function or class would not supply it."""
+
+
+def make_field(name: str, annotation: Any, default: Any = NODEFAULT) -> Field:
+    """A field, with what any `pydantic.Field` in its annotation or default says."""
+    if as_field_info(default) is not None:
+        annotation, default = Annotated[annotation, default], NODEFAULT
+    key, fill = name, None
+    for item in getattr(annotation, "__metadata__", ()):
+        if (info := as_field_info(item)) is not None:
+            key = info.alias or key
+            if default is NODEFAULT and not info.is_required():
+                fill = info.default_factory or info.get_default
+                default = NODEFAULT if info.default_factory else info.default
+    return Field(name, key, annotation, default is NODEFAULT and not fill, default, fill)
+
+
+def is_record(cls: Any) -> bool:
+    return isinstance(cls, type) and (
+        issubclass(cls, msgspec.Struct)
+        or dataclasses.is_dataclass(cls)
+        or _is_typed_dict(cls)
+        or _is_named_tuple(cls)
+    )
+
+
+def record_fields(cls: Any, *, output: bool) -> list[Field]:
+    hints = typing.get_type_hints(cls, localns={cls.__name__: cls}, include_extras=True)
+    if _is_typed_dict(cls):
+        return [_typed_dict_field(cls, name, hint) for name, hint in hints.items()]
+    if _is_named_tuple(cls):
+        return [
+            make_field(name, hints.get(name, Any), cls._field_defaults.get(name, NODEFAULT))
+            for name in cls._fields
+        ]
+    if issubclass(cls, msgspec.Struct):
+        names, defaults = cls.__struct_fields__, cls.__struct_defaults__
+        defaults = (NODEFAULT,) * (len(names) - len(defaults)) + defaults
+        return [
+            Field(name, key, hints[name], default is NODEFAULT, default)
+            for name, key, default in zip(
+                names, cls.__struct_encode_fields__, defaults, strict=True
+            )
+        ]
+    fields = []
+    for field in dataclasses.fields(cls):
+        if field.init or output:
+            default = NODEFAULT if field.default is dataclasses.MISSING else field.default
+            made = make_field(field.name, hints[field.name], default)
+            if field.default_factory is not dataclasses.MISSING or not field.init:
+                made = made._replace(required=False)
+            fields.append(made._replace(key=made.name) if output else made)
+    if not output:
+        fields += [
+            make_field(name, hint.type, getattr(cls, name, NODEFAULT))
+            for name, hint in hints.items()
+            if isinstance(hint, dataclasses.InitVar)
+        ]
+    return fields
+
+
+def layout(cls: Any) -> dict[str, Any]:
+    """The options of `msgspec.Struct` that say how `cls` looks as JSON."""
+    if issubclass(cls, msgspec.Struct):
+        config = cls.__struct_config__
+        return {key: getattr(config, key) for key in ("tag", "tag_field", "array_like")}
+    return {"array_like": _is_named_tuple(cls)}
+
+
+def stand_in(name: str, fields: Sequence[Field], **options: Any) -> Any:
+    """A struct for `fields`, whose `__annotations__` the caller sets once it knows them."""
+    return msgspec.defstruct(
+        name,
+        [(f"f{i}", Any) if f.required else (f"f{i}", Any, UNSET) for i, f in enumerate(fields)],
+        rename={f"f{i}": field.key for i, field in enumerate(fields)},
+        kw_only=True,
+        **options,
+    )
+
+
+def finish_record(
+    build: Callable[..., Any], fields: Sequence[Field], finishes: Sequence[Finish | None]
+) -> Finish:
+    """Turn a stand-in into what `build` makes of its fields. Absent ones are left out."""
+    names = [field.name for field in fields]
+    special = [
+        (field.name, field.key, field.fill, finish)
+        for field, finish in zip(fields, finishes, strict=True)
+        if finish or not field.required
+    ]
+    if _is_typed_dict(build):
+        build = dict
+
+    def finish_fields(struct: Any) -> Any:
+        values = dict(zip(names, astuple(struct), strict=False))
+        for name, key, fill, finish in special:
+            if (value := values[name]) is UNSET:
+                if fill:
+                    values[name] = fill()
+                else:
+                    del values[name]
+            elif finish:
+                try:
+                    values[name] = finish(value)
+                except Mismatch as error:
+                    raise error.inside(key) from None
+        if build is dict:
+            return values
+        try:
+            return build(**values)
+        except (TypeError, ValueError) as error:
+            raise Mismatch.from_error(error) from None
+
+    return finish_fields
+
+
+def _typed_dict_field(cls: Any, name: str, hint: Any) -> Field:
+    # `__required_keys__` is wrong about qualifiers in postponed annotations.
+    required, metadata = name in cls.__required_keys__, []
+    while True:
+        origin = typing.get_origin(hint)
+        qualifier = getattr(origin, "_name", None)
+        if origin is Annotated:
+            metadata += hint.__metadata__
+        elif qualifier in ("Required", "NotRequired"):
+            required = qualifier == "Required"
+        elif qualifier != "ReadOnly":
+            return Field(name, name, Annotated[hint, *metadata] if metadata else hint, required)
+        hint = hint.__args__[0]
+
+
+def _is_typed_dict(cls: Any) -> bool:
+    return hasattr(cls, "__required_keys__")  # also true of those from typing_extensions
+
+
+def _is_named_tuple(cls: Any) -> bool:
+    return issubclass(cls, tuple) and hasattr(cls, "_field_defaults")
