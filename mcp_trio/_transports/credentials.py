@@ -17,6 +17,7 @@ import re
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Protocol, runtime_checkable
+from urllib.parse import urlsplit
 
 from .._client.link import LinkOptions
 
@@ -25,7 +26,10 @@ logger = logging.getLogger("mcp_trio.auth")
 # Entered while a person signs in, so that the time is not counted against the request.
 PauseTimeout = Callable[[], AbstractContextManager[object]]
 
-_TOKEN = re.compile(r"[!-~]+")
+VISIBLE_ASCII = re.compile(r"[!-~]+")
+RESOURCE_METADATA_PATH = "/.well-known/oauth-protected-resource"
+
+_SECURE_SCHEMES = frozenset({"https", "wss", "grpcs", "grpcs+typed"})
 
 
 class Attempt(Protocol):
@@ -74,9 +78,24 @@ def clean_token(text: str) -> str:
     token = text.strip()
     if token[:7].lower() == "bearer ":
         token = token[7:].lstrip()
-    if not _TOKEN.fullmatch(token):
+    if not VISIBLE_ASCII.fullmatch(token):
         raise ValueError("A bearer token must be printable ASCII with no spaces, and not empty")
     return token
+
+
+def origin_and_path(url: str) -> tuple[str, str]:
+    """A network address as OAuth compares it, whatever its transport.
+
+    The origin is http or https, in lower case, with no default port. The path has no final slash.
+    """
+    parts = urlsplit(url)
+    scheme, default_port = ("https", 443) if parts.scheme in _SECURE_SCHEMES else ("http", 80)
+    host = parts.netloc.rpartition("@")[2].lower().removesuffix(f":{default_port}")
+    return f"{scheme}://{host}", parts.path.removesuffix("/")
+
+
+def canonical(url: str) -> str:
+    return "".join(origin_and_path(url))
 
 
 class _Fixed:
