@@ -3,7 +3,7 @@
 A reference never leads outside its schema: nothing is fetched, and no file is read.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 from urllib.parse import unquote
 
@@ -13,6 +13,8 @@ from .errors import quoted
 MAX_DEPTH = 32
 MAX_SUBSCHEMAS = 4096
 MAX_PATTERN_LENGTH = 4096
+MAX_BACKTRACKS = 10_000
+MAX_NESTED_UNEVALUATED = 6  # each one can multiply the work by 2.6
 
 _SCHEMA_MAPS = frozenset(
     {"properties", "patternProperties", "dependentSchemas", "dependencies", "$defs", "definitions"}
@@ -39,10 +41,10 @@ def map_subschemas(schema: JsonObject, change: Callable[[JsonObject], Any]) -> J
     return copy
 
 
-def subschemas(schema: JsonObject) -> Iterator[JsonObject]:
+def subschemas(schema: JsonObject) -> list[JsonObject]:
     found: list[JsonObject] = []
     map_subschemas(schema, found.append)
-    return iter(found)
+    return found
 
 
 def resolve_pointer(root: JsonObject, reference: str) -> Any:
@@ -61,41 +63,69 @@ class OwnSchema:
     """A schema that the server's author wrote. `ValueError` says why it is invalid."""
 
     def __init__(self, schema: JsonObject, label: str) -> None:
-        import jsonschema_rs
-
-        patterns = jsonschema_rs.FancyRegexOptions(backtrack_limit=10_000)
-        self._validator = _compile(schema, label, pattern_options=patterns, mask="the value")
+        self._validator = _compile(schema, label)
 
     def first_fault(self, value: Any) -> tuple[list[str | int], str] | None:
         """Where `value` breaks the schema and how, in words that do not repeat it."""
         if self._validator.is_valid(value):
             return None
-        try:
-            self._validator.validate(value)
-        except ValueError as error:
-            return getattr(error, "instance_path", []), getattr(error, "message", str(error))
-        return None
+        fault = next(self._validator.iter_errors(value))
+        return fault.instance_path, fault.message
 
 
 class PeerSchema:
-    """A schema from a peer. `ValueError` says that it is invalid, too large or not whole."""
+    """A schema from a peer. `ValueError` says that it is invalid, too costly or not whole.
+
+    It gives only a verdict, because explaining one can take exponential time.
+    """
 
     def __init__(self, schema: JsonObject) -> None:
-        import jsonschema_rs
-
-        self._validator = _compile(
-            schema, "the schema", pattern_options=jsonschema_rs.RegexOptions()
-        )
+        _check_cost(schema)
+        self._validator = _compile(schema, "the schema")
 
     def is_valid(self, value: Any) -> bool:
-        return bool(self._validator.is_valid(value))
+        try:
+            return bool(self._validator.is_valid(value))
+        except ValueError:  # it is nested too deeply to check
+            return False
 
 
-def _compile(schema: JsonObject, label: str, **options: Any) -> Any:
+def _compile(schema: JsonObject, label: str) -> Any:
     import jsonschema_rs
 
+    # The linear engine has no lookahead, which the patterns of common generators need.
+    patterns = jsonschema_rs.FancyRegexOptions(backtrack_limit=MAX_BACKTRACKS)
     try:
-        return jsonschema_rs.validator_for(schema, offline=True, **options)
+        return jsonschema_rs.validator_for(
+            schema, offline=True, pattern_options=patterns, mask="the value"
+        )
     except (ValueError, jsonschema_rs.ReferencingError) as error:
+        where = "/".join(map(str, getattr(error, "instance_path", ())))
         reason = quoted(str(error).partition("\n")[0])
-        raise ValueError(f"{label} is not a valid JSON Schema: {reason}") from None
+        raise ValueError(f"{label} is invalid at {quoted('#/' + where)}: {reason}") from None
+
+
+def _check_cost(root: JsonObject) -> None:
+    """The validator remembers what each reference gave, so only these can make it slow."""
+    pending: list[tuple[Any, int, int]] = [(root, 1, 0)]
+    visited: dict[int, int] = {}
+    while pending:
+        node, depth, unevaluated = pending.pop()
+        if not isinstance(node, dict):
+            continue
+        unevaluated += "unevaluatedProperties" in node or "unevaluatedItems" in node
+        if visited.get(id(node), -1) >= unevaluated:
+            continue
+        visited[id(node)] = unevaluated
+        for what, amount, limit in (
+            ("subschemas", len(visited), MAX_SUBSCHEMAS),
+            ("levels", depth, MAX_DEPTH),
+            ("nested `unevaluated` keywords", unevaluated, MAX_NESTED_UNEVALUATED),
+            ("characters in a pattern", len(str(node.get("pattern"))), MAX_PATTERN_LENGTH),
+        ):
+            if amount > limit:
+                raise ValueError(f"the schema is over the limit of {limit} {what}")
+        pending += [(child, depth + 1, unevaluated) for child in subschemas(node)]
+        if isinstance(reference := node.get("$ref"), str):
+            # What it points at may lie under a keyword that this walk does not know.
+            pending.append((resolve_pointer(root, reference), 1, 0))

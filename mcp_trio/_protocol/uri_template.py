@@ -244,6 +244,7 @@ def _bit_table(characters: str) -> bytes:
 
 class _Entry(NamedTuple, Generic[T]):
     rank: tuple[int, int, int]
+    longest_literal: str
     template: UriTemplate
     value: T
 
@@ -266,7 +267,8 @@ class TemplateIndex(Generic[T]):
         word = min(_whole_words(template), key=lambda w: len(self._shelves.get(w, ())), default="")
         greedy = sum("/" not in step.stops for step in template._steps if step.name)
         rank = (-sum(map(len, template._literals)), greedy, next(self._order))
-        self._shelves.setdefault(word, {})[template.text] = _Entry(rank, template, value)
+        longest = max(template._literals, key=len, default="")
+        self._shelves.setdefault(word, {})[template.text] = _Entry(rank, longest, template, value)
         self._words[template.text] = word
 
     def remove(self, text: str) -> None:
@@ -283,9 +285,9 @@ class TemplateIndex(Generic[T]):
             entry
             for word in self._shelves.keys() & {"", *_WORD.findall(uri)}
             for entry in self._shelves[word].values()
-            if all(map(uri.__contains__, entry.template._literals))
+            if entry.longest_literal in uri
         ]
-        for _, template, value in sorted(candidates):
+        for _, _, template, value in sorted(candidates):
             if (values := template._match(uri)) is not None:
                 return value, values
         return None

@@ -25,9 +25,9 @@ def to_json(value: Any) -> bytes:
     try:
         data = encode(value)
     except TypeError:
-        data = encode(value := _to_builtins(value))
+        data = encode(msgspec.to_builtins(value, enc_hook=_simplify))
     if b"null" in data and _may_be_non_finite(value):
-        _refuse_non_finite(_to_builtins(value), ["result"])
+        _refuse_non_finite(msgspec.to_builtins(value, enc_hook=_expose_floats), ["result"])
     return data
 
 
@@ -35,13 +35,10 @@ def to_plain(value: Any) -> Any:
     return decode(to_json(value))
 
 
-def _to_builtins(value: Any) -> Any:
-    return msgspec.to_builtins(value, str_keys=True, enc_hook=_simplify)
-
-
 def _simplify(value: Any) -> Any:
     if hasattr(value, "__pydantic_serializer__"):
-        return value.model_dump(mode="json", by_alias=True, warnings=False)
+        dump = value.__pydantic_serializer__.to_python
+        return dump(value, mode="json", by_alias=True, warnings=False)
     if isinstance(value, msgspec.Raw):
         return decode(value)
     if isinstance(value, os.PathLike):
@@ -58,12 +55,23 @@ def _simplify(value: Any) -> Any:
     raise TypeError(f"{type(value).__qualname__} has no JSON form")
 
 
+def _expose_floats(value: Any) -> Any:
+    """As `_simplify`, except that pydantic's JSON mode would hide NaN in an untyped field."""
+    if hasattr(value, "__pydantic_serializer__"):
+        return value.__pydantic_serializer__.to_python(value, by_alias=True, warnings=False)
+    try:
+        return _simplify(value)
+    except TypeError:
+        return None
+
+
 def _may_be_non_finite(value: Any) -> bool:
     """A test at C speed, which spares most values that hold a null the walk in Python."""
     try:
-        return bool(_PACKED_NON_FINITE.search(msgspec.msgpack.encode(value)))
+        packed = msgspec.msgpack.encode(value, enc_hook=_expose_floats)
     except (OverflowError, TypeError, ValueError):
         return True
+    return bool(_PACKED_NON_FINITE.search(packed))
 
 
 def _refuse_non_finite(value: Any, path: list[str | int]) -> None:

@@ -82,7 +82,7 @@ def _simplified(node: JsonObject, output: bool) -> JsonObject:
         del node["default"]
     if _NULL not in node.get("anyOf", ()):
         return node
-    others = [member for member in node["anyOf"] if member != _NULL]
+    others: list[JsonObject] = [member for member in node["anyOf"] if member != _NULL]
     rest = _without(node, "anyOf")
     if omittable:
         return (others[0] if len(others) == 1 else {"anyOf": others}) | rest

@@ -11,7 +11,7 @@ from typing import Annotated, Any, NamedTuple
 
 import msgspec
 from msgspec import NODEFAULT, UNSET
-from msgspec.structs import astuple
+from msgspec.structs import asdict, astuple
 
 from .metadata import as_field_info
 from .problems import Mismatch
@@ -97,13 +97,22 @@ def layout(cls: Any) -> dict[str, Any]:
 
 def stand_in(name: str, fields: Sequence[Field], **options: Any) -> Any:
     """A struct for `fields`, whose `__annotations__` the caller sets once it knows them."""
+    slots = dict(zip(_slot_names(fields), fields, strict=True))
     return msgspec.defstruct(
         name,
-        [(f"f{i}", Any) if f.required else (f"f{i}", Any, UNSET) for i, f in enumerate(fields)],
-        rename={f"f{i}": field.key for i, field in enumerate(fields)},
+        [(slot, Any) if field.required else (slot, Any, UNSET) for slot, field in slots.items()],
+        rename={slot: field.key for slot, field in slots.items()},
         kw_only=True,
         **options,
     )
+
+
+def _slot_names(fields: Sequence[Field]) -> list[str]:
+    """The fields' own names, unless a `TypedDict` has a key that a struct cannot have."""
+    names = [field.name for field in fields]
+    if all(name.isidentifier() and not name.startswith("__") for name in names):
+        return names
+    return [f"field{index}" for index in range(len(names))]
 
 
 def finish_record(
@@ -111,6 +120,7 @@ def finish_record(
 ) -> Finish:
     """Turn a stand-in into what `build` makes of its fields. Absent ones are left out."""
     names = [field.name for field in fields]
+    renamed = names != _slot_names(fields)
     special = [
         (field.name, field.key, field.fill, finish)
         for field, finish in zip(fields, finishes, strict=True)
@@ -118,9 +128,11 @@ def finish_record(
     ]
     if _is_typed_dict(build):
         build = dict
+    if build is dict and not special and not renamed:
+        return asdict
 
     def finish_fields(struct: Any) -> Any:
-        values = dict(zip(names, astuple(struct), strict=False))
+        values = dict(zip(names, astuple(struct), strict=True)) if renamed else asdict(struct)
         for name, key, fill, finish in special:
             if (value := values[name]) is UNSET:
                 if fill:

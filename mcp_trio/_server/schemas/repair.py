@@ -20,6 +20,7 @@ Leniency = Literal["strict", "json", "text"]
 _MAX_WHOLE_DIGITS = 309  # of the largest float
 _NEVER_NULL_FORMATS = ("date", "date-time", "time", "duration", "decimal", "uuid")
 _SPELLINGS = {"True": True, "False": False, "TRUE": True, "FALSE": False, "None": None}
+_BLANKS = {"strict": (None,), "json": (None, "null", "None"), "text": (None, "null", "None", "")}
 _UNFIT: Any = object()
 
 # Decimals keep each number exactly as it was written.
@@ -49,8 +50,8 @@ class _Options:
 class Repair:
     """One attempt at mending `data`, which gives new `data` and the `problems` that remain.
 
-    "strict" only reads 1.0 as 1. "json" also reads JSON that was sent as text. "text" is for
-    values that can only be text: an empty one is absent, and commas separate items.
+    "strict" only reads 1.0 as 1, and null as absent. "json" also reads JSON sent as text. "text" is
+    for values that can only be text: an empty one is absent, and commas separate items.
     """
 
     def __init__(self, data: bytes | msgspec.Raw, schema: JsonObject, leniency: Leniency) -> None:
@@ -111,20 +112,15 @@ class Repair:
                 del value[key]
 
     def _means_absent(self, value: Any, options: _Options) -> bool:
-        if self._leniency == "strict":
-            # The schema does not show that a parameter which defaults to None also takes it.
-            return False
-        blank = value in (None, "null", "None") or (value == "" and self._leniency == "text")
+        blank = value in _BLANKS[self._leniency]
         return blank and not options.fitting(value) and self._convert(value, options) is _UNFIT
 
     def _convert(self, value: Any, options: _Options) -> Any:
-        if value is None and self._leniency == "strict":
-            return _UNFIT
         if isinstance(value, str) and self._leniency != "strict":
             text, value = value, _parsed(value)
-            if self._leniency == "text" and "array" in options.by_type and text:
-                if value is _UNFIT or not options.fitting(value):
-                    value = [item.strip() for item in text.split(",")]
+            may_split = self._leniency == "text" and "array" in options.by_type and text
+            if may_split and (value is _UNFIT or not options.fitting(value)):
+                value = [item.strip() for item in text.split(",")]
         if isinstance(value, Decimal) and not options.fitting(value):
             whole = value.adjusted() < _MAX_WHOLE_DIGITS and value == value.to_integral_value()
             value = int(value) if whole else _UNFIT

@@ -111,7 +111,9 @@ class Translator:
             except (TypeError, ValueError, NameError) as error:
                 raise TypeError(f"{label} {field.name!r}: {error}") from error
             properties[field.key] = _property(field, shape.schema, descriptions.get(field.name))
-        struct.__annotations__ = {f"f{i}": shape.wire for i, shape in enumerate(shapes)}
+        struct.__annotations__ = {
+            slot: shape.wire for slot, shape in zip(struct.__struct_fields__, shapes, strict=True)
+        }
         required = [field.key for field in fields if field.required]
         config = struct.__struct_config__
         if config.tag is not None:
