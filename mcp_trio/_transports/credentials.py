@@ -20,6 +20,7 @@ from typing import Protocol, runtime_checkable
 from urllib.parse import urlsplit
 
 from .._client.link import LinkOptions
+from .._protocol.errors import RpcError
 
 logger = logging.getLogger("mcp_trio.auth")
 
@@ -81,6 +82,13 @@ def clean_token(text: str) -> str:
     if not VISIBLE_ASCII.fullmatch(token):
         raise ValueError("A bearer token must be printable ASCII with no spaces, and not empty")
     return token
+
+
+def scope_challenge(error: RpcError) -> Mapping[str, str]:
+    """The headers of the 403 that an insufficient-scope error stands for, where there is none."""
+    scopes = error.data.get("scopes") if isinstance(error.data, dict) else None
+    scope = " ".join(map(str, scopes)).replace('"', "") if isinstance(scopes, list) else ""
+    return {"www-authenticate": f'Bearer error="insufficient_scope", scope="{scope}"'}
 
 
 def origin_and_path(url: str) -> tuple[str, str]:
