@@ -1,0 +1,326 @@
+"""One link's tokens: presenting them, and getting new ones when they run out or are refused.
+
+A request with a good token takes no lock. Requests that need a new one queue on a lock, and all get
+the outcome of the first, whether that is a token or a failure. A token is only ever looked up by an
+issuer and a resource that the server's own metadata has just confirmed, so it reaches no other.
+"""
+
+import math
+import time
+from collections.abc import Iterable, Mapping
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal
+
+import msgspec
+import trio
+
+from .._client.link import LinkOptions
+from .._protocol.errors import quoted
+from .._transports.credentials import PauseTimeout, canonical
+from ._challenge import Challenge, parse_challenge
+from ._discovery import discover_issuer, discover_resource, same_issuer
+from ._dpop import Prover
+from ._errors import AuthError
+from ._fetch import FETCH_TIMEOUT, Fetcher
+from ._oauth_client import Registration, TokenEndpoint, TokenResponse
+
+if TYPE_CHECKING:
+    from ._flows import OAuthFlow
+
+REFRESH_MARGIN = 60  # Before expiry, or half the token's life if that is less.
+MAX_RENEWALS = 3  # For one request: a stored token, a refreshed one, and a new grant.
+MAX_NONCE_RETRIES = 2
+
+Renewal = Literal["reused", "refreshed", "granted"]
+
+
+class Tokens(msgspec.Struct, kw_only=True, frozen=True):
+    """A store's record."""
+
+    access_token: str
+    is_bound: bool
+    renew_at: float | None
+    expires_at: float | None
+    refresh_token: str | None
+    scopes: list[str]
+    """Those that were asked for."""
+    dpop_key: str | None
+    registration: Registration | None
+    """The client that they were issued to, if it was registered on the way."""
+
+    def __repr__(self) -> str:
+        return "Tokens(...)"
+
+    @property
+    def is_due(self) -> bool:
+        return self.renew_at is not None and time.time() >= self.renew_at
+
+
+@dataclass
+class Authority:
+    """Where tokens for one server come from."""
+
+    endpoint: TokenEndpoint
+    resource: str
+    default_scopes: list[str]
+    needs_dpop: bool
+
+
+@dataclass
+class GrantRequest:
+    """What a flow is asked for."""
+
+    endpoint: TokenEndpoint
+    resource: str
+    scopes: list[str]
+    registration: Registration | None
+    """One from an earlier grant. A flow that registers a client leaves it here."""
+    pause: PauseTimeout
+
+    @property
+    def target(self) -> dict[str, str]:
+        """The form fields that say what the token is for."""
+        scope = {"scope": " ".join(self.scopes)} if self.scopes else {}
+        return {"resource": self.resource, **scope}
+
+
+class Session:
+    def __init__(self, flow: "OAuthFlow", url: str, options: LinkOptions, lock: trio.Lock) -> None:
+        self.generation = 0
+        self.tokens: Tokens | None = None
+        self.nonce: str | None = None
+        self._flow = flow
+        self._url = canonical(url)
+        self._options = options
+        self._lock = lock
+        self._authority: Authority | None = None
+        self._prover: Prover | None = None
+        self._failure: AuthError | None = None
+        self._asked: set[str] = set()  # The scopes of this link's last grant.
+        self._retry_at = -math.inf
+
+    def attempt(self, method: str, pause: PauseTimeout = nullcontext) -> "_Attempt":
+        return _Attempt(self, method, pause)
+
+    def headers(self, method: str) -> Mapping[str, str]:
+        tokens = self.tokens
+        if tokens is None:
+            return {}
+        if not (tokens.is_bound and self._prover):
+            return {"authorization": f"Bearer {tokens.access_token}"}
+        proof = self._prover.proof(method, self._url, self.nonce, tokens.access_token)
+        return {"authorization": f"DPoP {tokens.access_token}", "dpop": proof}
+
+    async def renew_early(self, tokens: Tokens, pause: PauseTimeout) -> None:
+        """Replace a token that is about to expire, unless a person would have to sign in."""
+        usable = time.time() < (tokens.expires_at or 0)
+        if self._flow._interactive and not tokens.refresh_token:
+            return
+        if usable and (self._lock.locked() or time.time() < self._retry_at):
+            return
+        try:
+            await self.renew(tokens, None, pause)
+        except AuthError:
+            self._retry_at = time.time() + FETCH_TIMEOUT
+            if not usable:
+                raise
+
+    async def renew(
+        self,
+        spent: Tokens | None,
+        challenge: Challenge | None,
+        pause: PauseTimeout,
+        *,
+        may_refresh: bool = True,
+    ) -> Renewal | None:
+        """Get a token other than `spent`. Says how, or gives `None` if no other would do better."""
+        failure = self._failure
+        with pause() if self._flow._interactive else nullcontext():
+            await self._lock.acquire()
+        try:
+            if self.tokens is not spent:
+                return "reused"
+            if self._failure and self._failure is not failure:
+                error = self._failure
+                raise AuthError(str(error), error.error, http_status=error.http_status)
+            try:
+                return await self._renew(challenge, pause, may_refresh)
+            except AuthError as error:
+                self._failure = error
+                raise
+        finally:
+            self._lock.release()
+
+    async def _renew(
+        self, challenge: Challenge | None, pause: PauseTimeout, may_refresh: bool
+    ) -> Renewal | None:
+        named = challenge.scopes if challenge else ()
+        lacking = set(challenge.lacking if challenge else ())
+        if lacking and lacking <= self._asked:
+            return None
+        if challenge or self._authority is None:
+            self._authority = await self._discover(challenge or Challenge())
+        authority, flow = self._authority, self._flow
+        endpoint = authority.endpoint
+        key = " ".join([endpoint.metadata.issuer, authority.resource, *flow._identity])
+
+        async with flow.store.open() as records:
+            stored = _load(records, key)
+            dpop_key = stored.dpop_key if stored else None
+            wants_dpop = flow.dpop or authority.needs_dpop
+            endpoint.prover = Prover(dpop_key) if dpop_key or wants_dpop else None
+            registration = stored.registration if stored else None
+            is_ours = stored == self.tokens
+            if (
+                stored
+                and not (lacking and is_ours)
+                and lacking.union(flow.scopes) <= set(stored.scopes)
+                and (dpop_key or not wants_dpop)
+            ):
+                if not (is_ours or stored.is_due):  # Another link or process has done the work.
+                    self._adopt(stored, endpoint.prover)
+                    return "reused"
+                if stored.refresh_token and may_refresh:
+                    try:
+                        await self._refresh(authority, stored, records, key)
+                        return "refreshed"
+                    except AuthError as error:
+                        if error.http_status not in (400, 401, 403):
+                            raise  # An outage is no reason to sign in again.
+                        if error.error == "invalid_client":
+                            registration = None
+                # If the issuer has forgotten the client, this grant fails but the next will not.
+                del records[key]
+
+        scopes = _union(stored.scopes if stored else (), flow.scopes, named)
+        request = GrantRequest(
+            endpoint, authority.resource, scopes or authority.default_scopes, registration, pause
+        )
+        response = await flow._grant(request)
+        tokens = _tokens(response, endpoint.prover, request.scopes, request.registration)
+        self._asked = set(request.scopes)
+        self._adopt(tokens, endpoint.prover)
+        async with flow.store.open() as records:
+            records[key] = msgspec.to_builtins(tokens)
+        return "granted"
+
+    async def _refresh(
+        self, authority: Authority, old: Tokens, records: dict[str, Any], key: str
+    ) -> None:
+        endpoint = authority.endpoint
+        form = {
+            "grant_type": "refresh_token",
+            "refresh_token": old.refresh_token or "",
+            "resource": authority.resource,
+        }
+        # Once the issuer has the old refresh token, the new one must not be lost.
+        with trio.move_on_after(FETCH_TIMEOUT, shield=True):
+            response = await endpoint.request(old.registration or self._flow._client, form)
+            response.refresh_token = response.refresh_token or old.refresh_token
+            tokens = _tokens(response, endpoint.prover, old.scopes, old.registration)
+            records[key] = msgspec.to_builtins(tokens)
+            return self._adopt(tokens, endpoint.prover)
+        raise AuthError(f"The token endpoint did not answer in {FETCH_TIMEOUT} s")
+
+    async def _discover(self, challenge: Challenge) -> Authority:
+        fetcher = Fetcher(self._options, led_by=self._url)
+        resource = await discover_resource(fetcher, self._url, challenge.resource_metadata)
+        listed = (resource and resource.authorization_servers) or []
+        issuer = self._flow.issuer
+        if issuer:
+            if listed and not any(same_issuer(issuer, other) for other in listed):
+                raise AuthError(
+                    f"The server wants tokens from {quoted(listed[0])}, but these credentials "
+                    f"are for {issuer}"
+                )
+            fetcher = Fetcher(self._options)
+        elif not listed:
+            raise AuthError(
+                f"The server at {self._url} wants a token but names no authorization server: "
+                "give it a bearer token, or give the flow issuer=",
+                http_status=401,
+            )
+        metadata = await discover_issuer(fetcher, issuer or listed[0])
+        return Authority(
+            TokenEndpoint(fetcher, metadata, self._flow._key),
+            resource.resource if resource else self._url,
+            (resource and resource.scopes_supported) or [],
+            bool(resource and resource.dpop_bound_access_tokens_required),
+        )
+
+    def _adopt(self, tokens: Tokens, prover: Prover | None) -> None:
+        self.tokens, self._prover = tokens, prover
+        self.generation += 1
+
+
+class _Attempt:
+    __slots__ = ("_method", "_nonce_retries", "_pause", "_renewals", "_sent", "_session")
+
+    def __init__(self, session: Session, method: str, pause: PauseTimeout) -> None:
+        self._session = session
+        self._method = method
+        self._pause = pause
+        self._sent: Tokens | None = None
+        self._renewals: list[Renewal] = []
+        self._nonce_retries = 0
+
+    async def headers(self) -> Mapping[str, str]:
+        session = self._session
+        if session.tokens and session.tokens.is_due and not self._renewals:
+            await session.renew_early(session.tokens, self._pause)
+        self._sent = session.tokens
+        return session.headers(self._method)
+
+    async def should_retry(self, status: int, headers: Mapping[str, str]) -> bool:
+        session = self._session
+        session.nonce = headers.get("dpop-nonce", session.nonce)
+        if status != 401 and status != 403:
+            return False
+        challenge = parse_challenge(headers.get("www-authenticate", ""))
+        if challenge.error == "use_dpop_nonce" and self._sent:
+            self._nonce_retries += 1
+            return self._nonce_retries <= MAX_NONCE_RETRIES
+        if not challenge.lacking:
+            # A new token would meet the same end.
+            if status == 403 or challenge.error == "invalid_dpop_proof":
+                return False
+            if "granted" in self._renewals:
+                return False
+        if len(self._renewals) >= MAX_RENEWALS:
+            return False
+        may_refresh = "refreshed" not in self._renewals
+        how = await session.renew(self._sent, challenge, self._pause, may_refresh=may_refresh)
+        if how:
+            self._renewals.append(how)
+        return how is not None
+
+
+def _load(records: dict[str, Any], key: str) -> Tokens | None:
+    try:
+        return msgspec.convert(records.get(key), Tokens)
+    except msgspec.ValidationError:
+        return None
+
+
+def _tokens(
+    response: TokenResponse,
+    prover: Prover | None,
+    scopes: list[str],
+    registration: Registration | None,
+) -> Tokens:
+    now, life = time.time(), response.expires_in
+    return Tokens(
+        access_token=response.access_token,
+        is_bound=response.token_type.lower() == "dpop",
+        renew_at=now + max(life - REFRESH_MARGIN, life / 2) if life else None,
+        expires_at=now + life if life else None,
+        refresh_token=response.refresh_token,
+        scopes=scopes,
+        dpop_key=prover.pem if prover else None,
+        registration=registration,
+    )
+
+
+def _union(*groups: Iterable[str]) -> list[str]:
+    return list(dict.fromkeys(scope for group in groups for scope in group))
