@@ -4,12 +4,18 @@ A link opens one exchange for each request. The client reads it in the caller's 
 callback that is slow holds up no other call, and the caller's cancel scope bounds every wait.
 """
 
-from collections.abc import Mapping
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractAsyncContextManager, contextmanager
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
+import trio
+
+from .._protocol.errors import ConnectionLost
 from .._protocol.jsonrpc import Message
 from .._protocol.limits import Limits
+from .._protocol.methods import LISTEN
 from ..types import JsonObject
 
 
@@ -32,11 +38,30 @@ class Outgoing:
     """The whole request as JSON-RPC."""
     headers: Mapping[str, str]
     """The caller's headers for this request, with the mirrored ones if the link wants them."""
-    deadline: float
-    """When the client will give up, on Trio's clock. The client enforces it."""
+    timer: trio.CancelScope
+    """The client's timeout, which is already running around the link's methods."""
     repeatable: bool
     """Whether it is safe to send again after it may have reached the server."""
     diagnostics: Diagnostics
+
+    @property
+    def deadline(self) -> float:
+        """When the call will be given up, on Trio's clock. A listen stream never is."""
+        return math.inf if self.method == LISTEN else self.timer.deadline
+
+    @contextmanager
+    def pause_timeout(self) -> Iterator[None]:
+        """Stop the clock while a person is doing something."""
+        time_left = self.timer.deadline - trio.current_time()
+        self.timer.deadline = math.inf
+        try:
+            yield
+        finally:
+            self.timer.deadline = trio.current_time() + time_left
+
+
+class Interrupted(ConnectionLost):
+    """The connection ended, but the link will make a new one for the next request."""
 
 
 class Exchange(Protocol):
@@ -71,3 +96,10 @@ class LinkOptions:
     auth: Any = None
     headers: Mapping[str, str] = field(default_factory=dict)
     proxy: Any = None
+
+
+@runtime_checkable
+class Connector(Protocol):
+    """The client's side of a transport. `Command` is one. Give yours to `connect`."""
+
+    def open_link(self, options: LinkOptions) -> AbstractAsyncContextManager[Link]: ...

@@ -59,20 +59,25 @@ class EagerStream(trio.abc.HalfCloseableStream):
         self.send_nowait(b"")
         await wait_writable(self._writable)
 
+    def receive_nowait(self, max_bytes: int | None = None) -> bytes | None:
+        """What has arrived, or `None` if nothing has."""
+        if self._readable < 0:
+            raise trio.ClosedResourceError("the stream is closed")
+        try:
+            data = self._read(max_bytes or self._read_size)
+        except BlockingIOError:
+            return None
+        except OSError as error:
+            raise trio.BrokenResourceError(str(error)) from error
+        self._read_size = _LARGE_READ if len(data) >= _SMALL_READ else _SMALL_READ
+        return data
+
     async def receive_some(self, max_bytes: int | None = None) -> bytes:
-        while self._readable >= 0:
-            await wait_readable(self._readable)
-            if self._readable < 0:
-                break
-            try:
-                data = self._read(max_bytes or self._read_size)
-            except BlockingIOError:
-                continue
-            except OSError as error:
-                raise trio.BrokenResourceError(str(error)) from error
-            self._read_size = _LARGE_READ if len(data) >= _SMALL_READ else _SMALL_READ
-            return data
-        raise trio.ClosedResourceError("the stream is closed")
+        while True:
+            if self._readable >= 0:
+                await wait_readable(self._readable)
+            if (data := self.receive_nowait(max_bytes)) is not None:
+                return data
 
     async def aclose(self) -> None:
         self.close()

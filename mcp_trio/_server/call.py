@@ -1,0 +1,190 @@
+"""A call is one task with one cancel scope. A round is one request and its reply.
+
+Most calls have a single round. One that asks a question or becomes a task ends its round early and
+lives on, and a retry then binds a new round to it.
+"""
+
+from __future__ import annotations
+
+import ipaddress
+import logging
+from collections.abc import Hashable
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+
+import trio
+from msgspec import Raw
+
+from .._protocol.capabilities import RequestMeta
+from .._protocol.errors import RpcError, quoted
+from .._protocol.jsonrpc import Request, encode_error, encode_result
+from ..types import JsonObject, Result
+from .failures import as_rpc_error, failure_in
+from .seam import Peer, Reply
+
+if TYPE_CHECKING:
+    from .engine import Engine
+    from .handler import Handler
+    from .inquiry import Inquiry
+    from .tasks import ServerTask
+
+access_logger = logging.getLogger("mcp_trio.access")
+
+Owner: TypeAlias = tuple[str | None, str, str | None] | None
+
+
+class Encoded(NamedTuple):
+    """A result that is already JSON, and the type that would decode it."""
+
+    kind: type[Any]
+    json: Raw
+
+
+Answer: TypeAlias = Result | JsonObject | Encoded
+
+
+class Round:
+    """One request, open until it is finished or cancelled. To a transport it is the `Handle`."""
+
+    __slots__ = ("_opened_at", "call", "engine", "meta", "peer", "reply", "request")
+
+    meta: RequestMeta
+
+    def __init__(self, engine: Engine, request: Request, peer: Peer, reply: Reply) -> None:
+        self.engine = engine
+        self.request = request
+        self.peer = peer
+        self.reply: Reply | None = reply
+        self.call: Call | None = None
+        self._opened_at = trio.current_time() if engine.core.access_log else 0.0
+        engine.rounds.add(self)
+
+    @property
+    def owner(self) -> Owner:
+        """Whose state and tasks this request may touch. All anonymous callers are one owner."""
+        return self.peer.principal.identity if self.peer.principal else None
+
+    @property
+    def caller(self) -> Hashable:
+        """Whose share of a limit this request uses."""
+        address = self.peer.address
+        if self.peer.principal or address is None:
+            return self.owner or self.peer
+        if ":" not in address:
+            return address
+        ipv6 = ipaddress.IPv6Address(address)
+        # One subscriber has a whole /64.
+        return str(ipv6.ipv4_mapped or ipaddress.IPv6Address(int(ipv6) >> 64 << 64))
+
+    @property
+    def backed_up(self) -> bool:
+        return self.reply is not None and self.reply.backed_up
+
+    async def drained(self) -> None:
+        if self.reply and self.reply.backed_up:
+            await self.reply.drained()
+
+    def notify(self, frame: bytes) -> None:
+        if self.reply:
+            self.reply.notify(frame)
+
+    def cancel(self) -> None:
+        call = self.call
+        if self._close("cancelled") and call:
+            call.scope.cancel()
+
+    def abort(self) -> None:
+        """Cancel the call from the server's side, and tell the transport."""
+        reply = self.reply
+        self.cancel()
+        if reply:
+            reply.finish(None)
+
+    def finish(self, outcome: Answer | RpcError) -> None:
+        if self.reply is None:
+            return
+        error = outcome if isinstance(outcome, RpcError) else None
+        try:
+            frame = self._encode(outcome)
+        except Exception as failure:
+            error = as_rpc_error(failure, self.request)
+            frame = encode_error(self.request.id, error)
+        if reply := self._close(error.code if error else "ok"):
+            reply.finish(frame, error)
+
+    def _encode(self, outcome: Answer | RpcError) -> bytes:
+        id, core = self.request.id, self.engine.core
+        assert id is not None
+        if isinstance(outcome, RpcError):
+            return encode_error(id, outcome)
+        frame = encode_result(id, core.signed(outcome))
+        core.check_size(frame)
+        return frame
+
+    def _close(self, ending: str | int) -> Reply | None:
+        reply, self.reply, self.call = self.reply, None, None
+        if reply:
+            self.engine.rounds.discard(self)
+            if self.engine.core.access_log:
+                self._log(ending)
+        return reply
+
+    def _log(self, ending: str | int) -> None:
+        request, peer = self.request, self.peer
+        access_logger.info(
+            "%s %s %s %s %s %.1f ms",
+            peer.address or "-",
+            quoted(peer.principal.subject) if peer.principal else "-",
+            quoted(request.method),
+            "-" if request.name is None else quoted(request.name),
+            ending,
+            (trio.current_time() - self._opened_at) * 1000,
+        )
+
+
+class Call:
+    """The work that a request started. `round` is its latest round, which may be closed."""
+
+    __slots__ = ("core", "handler", "inquiry", "round", "scope", "task", "timer")
+
+    def __init__(self, round: Round) -> None:
+        self.core = round.engine.core
+        self.scope = trio.CancelScope()
+        self.timer: trio.CancelScope | None = None
+        """Enforces the handler's `timeout=`, if it has one."""
+        self.handler: Handler | None = None
+        self.inquiry: Inquiry | None = None
+        self.task: ServerTask | None = None
+        self.bind(round)
+
+    def bind(self, round: Round) -> None:
+        self.round = round
+        round.call = self
+
+    async def run(self) -> None:
+        """Work out the outcome and deliver it. No failure leaves this method."""
+        outcome: Answer | RpcError | None = None
+        try:
+            with self.scope:
+                if self.round.reply is None:  # cancelled before it began
+                    return
+                try:
+                    outcome = await self.core.dispatch(self)
+                except BaseException as error:
+                    shown = self.handler.shown_errors if self.handler else ()
+                    outcome = as_rpc_error(failure_in(error), self.round.request, shown)
+                if self.inquiry:
+                    await self.inquiry.unparked()
+        finally:
+            self._end(outcome)
+
+    def _end(self, outcome: Answer | RpcError | None) -> None:
+        if self.inquiry:
+            self.inquiry.abandon()
+        if self.task:
+            self.task.finish(outcome)
+        elif self.round.call is not self:  # closed, or handed to the call that it resumed
+            return
+        elif outcome is None:
+            self.round.abort()
+        else:
+            self.round.finish(outcome)

@@ -1,0 +1,188 @@
+"""What a handler knows of its call, and can do besides returning."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Generic, ParamSpec, TypeVar, Unpack, cast, final, get_args, overload
+
+import trio
+from msgspec import Raw
+
+from .._protocol.jsonrpc import encode_notification
+from .._protocol.methods import LOG, PROGRESS
+from .._protocol.principal import Principal
+from ..types import (
+    ClientCapabilities,
+    CreateMessageResult,
+    Implementation,
+    InputResponse,
+    JsonObject,
+    LoggingLevel,
+    LogMessage,
+    Progress,
+    Root,
+    SamplingMessage,
+)
+from .call import Call
+from .inquiry import Inquiry
+from .questions import Elicit, Question, Roots, Sample, SamplingOptions
+from .schemas import to_json
+
+P = ParamSpec("P")
+T = TypeVar("T")
+StateT = TypeVar("StateT", covariant=True)
+
+_SEVERITY = {level: rank for rank, level in enumerate(get_args(LoggingLevel))}
+_CREDENTIAL_HEADERS = {"authorization", "proxy-authorization", "dpop", "cookie", "mcp-session-id"}
+
+
+@dataclass(frozen=True, slots=True)
+class ClientInfo:
+    """What the client says of itself. Nobody has verified it."""
+
+    info: Implementation | None
+    capabilities: ClientCapabilities
+
+
+@final
+class Context(Generic[StateT]):
+    """Given to the parameter of a handler that is annotated with it. It shows no transport."""
+
+    __slots__ = ("_call", "_progress", "request_state", "responses")
+
+    def __init__(
+        self,
+        call: Call,
+        request_state: Any = None,
+        responses: Mapping[str, InputResponse] | None = None,
+    ) -> None:
+        self._call = call
+        self._progress = -math.inf
+        self.request_state = request_state
+        """On a retry after `InputRequired`, the `state` that was sealed into it."""
+        self.responses: Mapping[str, InputResponse] = responses or {}
+        """On a retry after `InputRequired`, the client's answers by key."""
+
+    @property
+    def state(self) -> StateT:
+        """What the lifespan yielded."""
+        call = self._call
+        states = call.round.engine.lifetime.states
+        home = call.handler.home if call.handler else call.core
+        return cast(StateT, states.get(home, states.get(call.core)))
+
+    @property
+    def principal(self) -> Principal | None:
+        """The verified caller, if the endpoint has `auth=`."""
+        return self._call.round.peer.principal
+
+    @property
+    def client(self) -> ClientInfo:
+        """The client's name and capabilities."""
+        return ClientInfo(self._call.round.meta.client, self._call.round.meta.capabilities)
+
+    @property
+    def meta(self) -> JsonObject:
+        """The request's `_meta`."""
+        return self._call.round.request.meta or {}
+
+    @property
+    def headers(self) -> Mapping[str, str]:
+        """The request's headers by lower-case name, without credentials. Empty if it has none."""
+        headers = self._call.round.peer.headers
+        return {name: value for name, value in headers.items() if name not in _CREDENTIAL_HEADERS}
+
+    async def progress(
+        self, progress: float, total: float | None = None, message: str | None = None
+    ) -> None:
+        """Report progress, if the client asked for it and it has increased.
+
+        This waits while the client is far behind, so no report is dropped.
+        """
+        token = self._call.round.meta.progress_token
+        if token is not None and self._progress < progress < math.inf:
+            self._progress = progress
+            total = total if total is None or math.isfinite(total) else None
+            self._notify(PROGRESS, Progress(token, progress, total, message))
+        await self._pace()
+
+    async def log(self, level: LoggingLevel, data: Any, *, logger: str | None = None) -> None:
+        """Send the client a log message, if it asked for this level."""
+        if level not in _SEVERITY:
+            raise ValueError(f"{level!r} is not one of the levels {', '.join(_SEVERITY)}")
+        round = self._call.round
+        wanted = round.meta.log_level
+        if wanted and _SEVERITY[level] >= _SEVERITY[wanted]:
+            dropped = self._call.core.rate_limiter.admit_log(round)
+            if dropped:
+                summary = {"reason": "rate_limited", "dropped": dropped}
+                loud_enough = max("warning", wanted, key=_SEVERITY.__getitem__)
+                self._notify(LOG, LogMessage(cast(Any, loud_enough), summary, "rate_limit"))
+            if dropped is not None:
+                self._notify(LOG, LogMessage(level, Raw(to_json(data)), logger))
+        await self._pace()
+
+    @overload
+    async def elicit(self, message: str, kind: type[T]) -> T: ...
+    @overload
+    async def elicit(self, message: str, kind: Any = None, *, url: str | None = None) -> Any: ...
+    async def elicit(self, message: str, kind: Any = None, *, url: str | None = None) -> Any:
+        """Ask the user to fill in a form for `kind` (a type or a schema), or to visit `url`.
+
+        The call is parked until the answer comes, and cancelled if none comes in `max_parked_age`.
+        A refusal raises `Declined`.
+        """
+        return (await self.ask(Elicit(message, kind, url=url)))[0]
+
+    async def sample(
+        self, messages: str | Sequence[SamplingMessage], **options: Unpack[SamplingOptions]
+    ) -> CreateMessageResult:
+        """Ask the client's model. The call is parked as it is for `elicit`."""
+        return cast(CreateMessageResult, (await self.ask(Sample(messages, **options)))[0])
+
+    async def roots(self) -> list[Root]:
+        """Ask for the client's roots. The call is parked as it is for `elicit`."""
+        return cast(list[Root], (await self.ask(Roots()))[0])
+
+    async def ask(self, *questions: Question[Any]) -> list[Any]:
+        """Put several questions in one round, and return their answers in order."""
+        call = self._call
+        call.inquiry = call.inquiry or Inquiry(call)
+        return await call.inquiry.ask(questions)
+
+    async def start_task(self) -> bool:
+        """Go on as a task, if the client can follow one. Returns whether this call now is one."""
+        await trio.lowlevel.checkpoint()
+        if self._call.inquiry:
+            await self._call.inquiry.unparked()
+        return self._call.core.tasks.start(self._call)
+
+    def check_cancelled(self) -> None:
+        """In a `def` handler, raise `trio.Cancelled` if nobody wants the result any more."""
+        if not trio.lowlevel.in_trio_task():
+            trio.from_thread.check_cancelled()
+
+    def from_thread(
+        self, method: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs
+    ) -> T:
+        """In a `def` handler, wait for an async method: `ctx.from_thread(ctx.progress, 1)`.
+
+        This raises `trio.Cancelled` if the call is cancelled.
+        """
+        self.check_cancelled()
+        try:
+            return trio.from_thread.run(partial(method, *args, **kwargs))
+        finally:
+            self.check_cancelled()
+
+    def _notify(self, method: str, params: Progress | LogMessage) -> None:
+        frame = encode_notification(method, params)
+        self._call.core.check_size(frame)
+        self._call.round.notify(frame)
+
+    async def _pace(self) -> None:
+        await trio.lowlevel.checkpoint()
+        await self._call.round.drained()

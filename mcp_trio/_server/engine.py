@@ -1,0 +1,102 @@
+"""The one thing that a transport talks to."""
+
+from collections.abc import Callable, Sequence
+
+import trio
+
+from .._protocol.budget import SMALL_MESSAGE_BYTES
+from .._protocol.capabilities import read_meta
+from .._protocol.errors import INTERNAL_ERROR, RpcError, over_limit
+from .._protocol.jsonrpc import Request
+from .._protocol.methods import CALL_TOOL, LISTEN
+from .._protocol.mirror import HeaderParameter
+from .call import Call, Round
+from .lifetime import Lifetime
+from .seam import Handle, Peer, Reply
+
+
+class Engine:
+    """A running server, as one `serve` or one in-memory client sees it.
+
+    A transport starts requests with `start`, obeys `limits`, and adds a callback to `on_drain` to
+    hear when a graceful shutdown begins.
+    """
+
+    def __init__(self, lifetime: Lifetime) -> None:
+        self.lifetime = lifetime
+        self.core = lifetime.core
+        self.limits = self.core.limits
+        self.budget = self.core.budget
+        self.backend = self.core.backend
+        self.rounds: set[Round] = set()
+        self.connections = 0
+        self.draining = False
+        self.on_drain: set[Callable[[], object]] = set()
+
+    def start(self, request: Request, peer: Peer, reply: Reply) -> Handle:
+        """Run a request (not a notification) in a task of its own. This never raises or waits."""
+        round = Round(self, request, peer, reply)
+        size = len(request.frame)
+        try:
+            round.meta = read_meta(request)
+            self._check_room(request, size)
+        except RpcError as refusal:
+            round.finish(refusal)
+            return round
+        # A listen stream counts against a limit of its own.
+        calls = int(request.method != LISTEN)
+        held_bytes = size if size > SMALL_MESSAGE_BYTES else 0
+        self.core.running_calls += calls
+        self.budget.used += held_bytes
+        self.lifetime.nursery.start_soon(
+            self._run, Call(round), calls, held_bytes, name="mcp_trio call"
+        )
+        return round
+
+    def header_parameters(self, request: Request) -> Sequence[HeaderParameter]:
+        """The arguments that a transport with headers must find mirrored in them."""
+        if request.method == CALL_TOOL and (tool := self.core.tools.get(request.name)):
+            return tool.header_parameters
+        return ()
+
+    def derive_key(self, purpose: str) -> bytes:
+        """A secret that every replica with the same `state_keys=` has too."""
+        return self.core.keys.derive(purpose)[0]
+
+    def drain(self) -> None:
+        """Begin a graceful shutdown."""
+        if not self.draining:
+            self.draining = True
+            for callback in list(self.on_drain):
+                callback()
+
+    async def wait_for_drain(self) -> None:
+        """Wait until a graceful shutdown begins."""
+        began = trio.Event()
+        self.on_drain.add(began.set)
+        try:
+            if not self.draining:
+                await began.wait()
+        finally:
+            self.on_drain.discard(began.set)
+
+    def abort(self) -> None:
+        """Cancel every request that is still open."""
+        for round in list(self.rounds):
+            round.abort()
+
+    def _check_room(self, request: Request, size: int) -> None:
+        limit = self.limits.max_calls
+        if not self.lifetime.open:
+            raise RpcError(INTERNAL_ERROR, "The server has stopped")
+        if self.core.running_calls >= limit and request.method != LISTEN:
+            raise over_limit("The server is too busy", "max_calls", limit)
+        if not self.budget.has_room(size):
+            raise self.budget.refusal()
+
+    async def _run(self, call: Call, calls: int, held_bytes: int) -> None:
+        try:
+            await call.run()
+        finally:
+            self.core.running_calls -= calls
+            self.budget.used -= held_bytes

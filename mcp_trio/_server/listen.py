@@ -1,0 +1,94 @@
+"""`subscriptions/listen`: which of the events that a client asks for it gets, and for how long."""
+
+import time
+from functools import partial
+
+import trio
+from msgspec import Struct
+
+from .._protocol import meta, methods
+from .._protocol.capabilities import TASKS, require_capabilities
+from .._protocol.codec import encode
+from .._protocol.errors import over_limit
+from .._protocol.jsonrpc import encode_notification
+from .._protocol.uri_template import normalize_uri
+from ..types import Result, SubscriptionFilter
+from .call import Call
+from .subscriptions import Subscription
+from .tasks import task_topic
+
+
+class _Params(Struct):
+    notifications: SubscriptionFilter
+
+
+def resource_topic(uri: str) -> str:
+    return f"resource {normalize_uri(uri)}"
+
+
+async def listen(call: Call) -> Result:
+    core, round = call.core, call.round
+    id, engine = round.request.id, round.engine
+    wanted = round.request.params_as(_Params).notifications
+    _check_limits(call, wanted)
+    granted = SubscriptionFilter() if core.stateless else _grant(call, wanted)
+    stamp = {meta.SUBSCRIPTION_ID: id}
+    round.notify(
+        encode_notification(methods.ACKNOWLEDGED, {"_meta": stamp, "notifications": granted})
+    )
+    topics = _topics(call, granted)
+    if topics and not engine.draining:
+        subscription = Subscription(round, topics)
+        end = partial(core.subscriptions.end, subscription)
+        core.subscriptions.add(subscription)
+        engine.on_drain.add(end)
+        try:
+            principal = round.peer.principal
+            if principal and principal.expires_at is not None:
+                with trio.move_on_after(max(0, principal.expires_at - time.time())):
+                    await subscription.run()
+            else:
+                await subscription.run()
+        finally:
+            engine.on_drain.discard(end)
+            core.subscriptions.remove(subscription)
+    return Result(meta=stamp)
+
+
+def _check_limits(call: Call, wanted: SubscriptionFilter) -> None:
+    limits = call.core.limits
+    if call.core.subscriptions.count >= limits.max_subscriptions:
+        raise over_limit("Too many listen streams", "max_subscriptions", limits.max_subscriptions)
+    named = len(wanted.resource_subscriptions or ()) + len(wanted.task_ids or ())
+    if named > (limit := limits.max_subscription_uris):
+        raise over_limit("The filter names too much", "max_subscription_uris", limit)
+    if len(encode(wanted)) > limits.max_filter_bytes:
+        raise over_limit("The filter is too large", "max_filter_bytes", limits.max_filter_bytes)
+    call.core.backend.check_listening()
+
+
+def _grant(call: Call, wanted: SubscriptionFilter) -> SubscriptionFilter:
+    """The part of a filter that this server can honour."""
+    core, round = call.core, call.round
+    uris = wanted.resource_subscriptions if core.resources.offered else None
+    for uri in uris or ():
+        if found := core.resources.find(uri):
+            found[0].handler.check_scopes(round)
+    if wanted.task_ids:
+        require_capabilities(TASKS, round.meta.capabilities)
+    tasks = [id for id in wanted.task_ids or () if core.tasks.may_listen(id, round.owner)]
+    return SubscriptionFilter(
+        tools_list_changed=(wanted.tools_list_changed and core.tools.offered) or None,
+        prompts_list_changed=(wanted.prompts_list_changed and core.prompts.offered) or None,
+        resources_list_changed=(wanted.resources_list_changed and core.resources.offered) or None,
+        resource_subscriptions=uris or None,
+        task_ids=tasks or None,
+    )
+
+
+def _topics(call: Call, granted: SubscriptionFilter) -> set[str]:
+    return {
+        *methods.list_changes(granted),
+        *map(resource_topic, granted.resource_subscriptions or ()),
+        *(task_topic(id, call.round.owner) for id in granted.task_ids or ()),
+    }

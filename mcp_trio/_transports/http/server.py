@@ -1,0 +1,229 @@
+"""HTTP/1.1 on the server.
+
+The connection's task starts a call and goes straight back to reading, so it sees a disconnect at no
+extra cost. The call's task writes the reply. Pipelined requests wait in the parser for their turn.
+"""
+
+from __future__ import annotations
+
+import time
+from functools import lru_cache
+from http import HTTPStatus
+from typing import TYPE_CHECKING
+from wsgiref.handlers import format_date_time
+
+import trio
+
+from ..._protocol.errors import INVALID_REQUEST, over_limit
+from ..._protocol.limits import KIB
+from ..connection import LAST_CALL_SECONDS, Connection
+from ..guard import Head, Headers, Refusal, Response, refusal
+from .exchange import Exchange, Stage
+from .parser import RequestParser
+
+if TYPE_CHECKING:
+    from ..site import Site
+    from ..websocket.service import WebSocketService
+
+# Past this much pipelined input we stop reading, until the current call ends.
+_MAX_READ_AHEAD = 256 * KIB
+
+
+class Http1Server:
+    """One connection, and the `Responder` of its current exchange."""
+
+    def __init__(self, connection: Connection, site: Site) -> None:
+        self._connection = connection
+        self._site = site
+        self._limits = site.engine.limits
+        self._alarm = connection.alarm
+        self._outbox = connection.outbox
+        self._parser = RequestParser(self._limits.max_head_bytes, connection.address)
+        self._exchange: Exchange | None = None
+        self._upgrade: tuple[WebSocketService, Head] | None = None
+        self._head_is_timed = True  # the first head's time runs from the accept
+        self._method = ""
+        self._keep_open = True
+        self._closing = False
+        self._cut_short = False  # the peer may still be sending a request that we have answered
+        connection.on_drain = self._drain
+
+    async def serve(self, received: bytes) -> None:
+        self._parser.feed(received)
+        try:
+            while not self._closing:
+                with self._alarm.armed() as scope:
+                    await self._read_requests()
+                if self._exchange and self._exchange.stage is Stage.VERIFYING:
+                    await self._exchange.verify()
+                    self._ask_for_body(self._exchange)
+                elif scope.cancelled_caught and self._alarm.due:
+                    self._on_deadline()
+        finally:
+            if self._exchange:
+                self._exchange.cancel()
+        if self._upgrade:
+            service, head = self._upgrade
+            try:
+                await service.serve(self._connection, head, self._parser.take_unread())
+            except Refusal as refused:
+                self._refuse(refused)
+        if self._cut_short:
+            await self._connection.linger()
+
+    async def _read_requests(self) -> None:
+        """Return when there is a token to verify, or the connection is to end."""
+        parser, receive = self._parser, self._connection.stream.receive_some
+        while not self._closing:
+            exchange = self._exchange
+            try:
+                if exchange is None:
+                    if parser.unread_bytes:
+                        if self._outbox.unsent_bytes and self._outbox.backed_up:
+                            await self._outbox.drained()
+                        self._read_head()
+                        continue
+                elif exchange.stage is Stage.VERIFYING:
+                    return
+                elif exchange.stage is Stage.READING:
+                    if self._read_body(exchange):
+                        continue
+                elif parser.unread_bytes > _MAX_READ_AHEAD:
+                    await trio.sleep_forever()
+            except Refusal as refused:
+                self._refuse(refused)
+                return
+            if data := await receive():
+                parser.feed(bytes(data))
+            else:
+                self._closing = True
+
+    def _read_head(self) -> None:
+        head = self._parser.read_head()
+        if head is None:
+            if not self._head_is_timed:
+                self._head_is_timed = True
+                self._alarm.set(self._limits.head_timeout)
+            return
+        self._head_is_timed = False
+        self._keep_open = self._parser.version == "1.1" and (
+            "close" not in head.headers.get("connection", "").lower()
+        )
+        if self._site.websockets and (service := self._site.websocket_for(head)):
+            if self._parser.version != "1.1":
+                raise refusal(400, "A WebSocket needs HTTP/1.1")
+            self._upgrade, self._closing = (service, head), True
+            return
+        self._method = head.method
+        exchange = self._exchange = Exchange(head, self)
+        exchange.begin(self._site)
+        self._ask_for_body(exchange)
+
+    def _ask_for_body(self, exchange: Exchange | None) -> None:
+        if exchange and exchange.stage is Stage.READING:
+            self._alarm.set(self._limits.idle_timeout)
+            expectation = exchange.head.headers.get("expect")
+            if (
+                expectation
+                and expectation.lower() == "100-continue"
+                and self._parser.version == "1.1"
+            ):
+                self._outbox.send(b"HTTP/1.1 100 Continue\r\n\r\n")
+
+    def _read_body(self, exchange: Exchange) -> bool:
+        """Return whether the exchange needs no more of it."""
+        self._parser.read_body(exchange.feed)
+        if exchange.stage is Stage.READING and not self._parser.in_body:
+            self._connection.mark_busy()
+            self._alarm.set(self._limits.keepalive_interval)
+            exchange.dispatch()
+        return exchange.stage is not Stage.READING
+
+    def _on_deadline(self) -> None:
+        exchange = self._exchange
+        if self._closing:
+            return
+        if exchange and exchange.stage is Stage.RUNNING:
+            self._alarm.set(self._limits.keepalive_interval)
+            exchange.keep_alive()
+        elif exchange:
+            exchange.time_out()
+        elif self._head_is_timed and not self._site.engine.draining:
+            limit = self._limits.head_timeout
+            error = over_limit("The head came too slowly", "head_timeout", limit, INVALID_REQUEST)
+            self._refuse(refusal(408, error))
+        elif self._parser.unread_bytes and self._outbox.unsent_bytes:
+            self._alarm.set(self._limits.idle_timeout)  # not idle: it is reading, slowly
+        else:
+            self._closing = True
+
+    def _drain(self) -> None:
+        if self._exchange is None and not self._parser.in_head:
+            self._alarm.hasten(LAST_CALL_SECONDS)
+
+    def _refuse(self, refused: Refusal) -> None:
+        """Answer bytes that leave us unable to find the next request."""
+        self._cut_short, self._method = True, ""
+        if self._exchange:
+            self._exchange.respond(refused.response)
+        else:
+            self.respond(refused.response)
+
+    @property
+    def backed_up(self) -> bool:
+        return self._outbox.backed_up
+
+    async def drained(self) -> None:
+        await self._outbox.drained()
+
+    def respond(self, response: Response) -> None:
+        status, headers, body = response
+        self._cut_short |= self._parser.in_body
+        framing = b"\r\n" if status == 204 else b"content-length: %d\r\n\r\n" % len(body)
+        self._outbox.send(
+            self._head(status, headers), framing, b"" if self._method == "HEAD" else body
+        )
+        self._await_next_request()
+
+    def start_stream(self, headers: Headers) -> None:
+        framing = b"transfer-encoding: chunked\r\n\r\n" if self._chunked else b"\r\n"
+        self._outbox.send_soon(self._head(200, headers), framing)
+
+    def send_chunk(self, *pieces: bytes) -> None:
+        if self._chunked:
+            pieces = (b"%x\r\n" % sum(map(len, pieces)), *pieces, b"\r\n")
+        self._outbox.send(*pieces)
+
+    def end_stream(self) -> None:
+        if self._chunked:
+            self._outbox.send(b"0\r\n\r\n")
+        self._await_next_request()
+
+    @property
+    def _chunked(self) -> bool:
+        return self._parser.version == "1.1"
+
+    def _head(self, status: int, headers: Headers) -> bytes:
+        if self._cut_short or self._site.engine.draining:
+            self._keep_open = False
+        return _encode_head(status, tuple(headers), self._keep_open, int(time.time()))
+
+    def _await_next_request(self) -> None:
+        self._exchange = None
+        if not self._keep_open or self._site.engine.draining:
+            self._closing = True
+            self._alarm.ring()
+            return
+        self._connection.mark_idle()
+        self._alarm.set(self._limits.idle_timeout)
+        if self._parser.unread_bytes:
+            self._alarm.ring()
+
+
+@lru_cache(64)
+def _encode_head(status: int, headers: Headers, keep_open: bool, now: int) -> bytes:
+    lines = [f"HTTP/1.1 {status} {HTTPStatus(status).phrase}", f"date: {format_date_time(now)}"]
+    lines += [f"{name}: {value}" for name, value in headers]
+    if not keep_open:
+        lines.append("connection: close")
+    return "".join(f"{line}\r\n" for line in lines).encode("latin-1")

@@ -1,0 +1,157 @@
+"""The server's side of any transport that carries many requests on one connection."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Protocol
+
+from .._protocol import meta
+from .._protocol.errors import INTERNAL_ERROR, INVALID_REQUEST, RpcError, over_limit, quoted
+from .._protocol.jsonrpc import (
+    BadMessage,
+    Request,
+    UnexpectedResponse,
+    encode_error,
+    encode_notification,
+)
+from .._protocol.methods import CANCELLED, LISTEN
+from .._server.engine import Engine
+from .._server.seam import Handle, Peer, Reply
+from ..types import RequestId
+from .legacy.detection import handshake_refusal
+
+if TYPE_CHECKING:
+    from .legacy.session import Session
+
+
+class Output(Protocol):
+    """Where a connection's messages go."""
+
+    @property
+    def backed_up(self) -> bool: ...
+
+    async def drained(self) -> None: ...
+
+    def send(self, frame: bytes, more: bool = False) -> None:
+        """Queue a message. `more` says that others may be ready in a moment, to share a write."""
+
+
+class MultiplexedPeer:
+    """Takes one connection's messages to the engine. Request ids mean nothing outside it.
+
+    `on_idle` is called whenever the last open request has been answered or cancelled.
+    """
+
+    def __init__(
+        self,
+        engine: Engine,
+        peer: Peer,
+        output: Output,
+        *,
+        legacy: bool = False,
+        on_idle: Callable[[], object] = lambda: None,
+    ) -> None:
+        self._engine = engine
+        self._peer = peer
+        self._output = output
+        self._legacy = legacy
+        self._on_idle = on_idle
+        self._open: dict[RequestId, _OpenRequest] = {}
+        self._session: Session | None = None
+
+    @property
+    def idle(self) -> bool:
+        return not self._open
+
+    def receive(self, frame: bytes) -> None:
+        """Act on one message. This never raises or waits."""
+        try:
+            request = Request(frame)
+        except BadMessage as error:
+            if not isinstance(error, UnexpectedResponse):
+                self.refuse(error.id, error)
+            return
+        if request.id is None:
+            if request.method == CANCELLED:
+                self._cancel(request)
+        elif request.id in self._open:
+            taken = f"Invalid request: the id {quoted(request.id)} is already in use"
+            self.refuse(request.id, RpcError(INVALID_REQUEST, taken))
+        elif len(self._open) >= (limit := self._engine.limits.max_in_flight):
+            self.refuse(request.id, over_limit("Too many open requests", "max_in_flight", limit))
+        elif self._engine.draining:
+            self.refuse(request.id, RpcError(INTERNAL_ERROR, "The server is shutting down"))
+        else:
+            self._start(request.id, request)
+
+    def refuse(self, id: RequestId | None, error: RpcError) -> None:
+        self._output.send(encode_error(id, error), more=True)
+
+    def close(self) -> None:
+        """Cancel every open request, because the peer has gone."""
+        while self._open:
+            self._open.popitem()[1].cancel()
+        if self._session:
+            self._session.close()
+
+    def _start(self, id: RequestId, request: Request) -> None:
+        start: Callable[[Request, Peer, Reply], Handle] = self._engine.start
+        if request.method == "initialize" and (error := handshake_refusal(request)):
+            self.refuse(id, error)
+            return
+        reply = self._open[id] = _OpenRequest(self, id, request.method)
+        reply.handle = start(request, self._peer, reply)
+
+    def _cancel(self, notification: Request) -> None:
+        try:
+            id = notification.params.get("requestId", ())
+        except RpcError:
+            return
+        if type(id) in (int, str) and (reply := self._open.pop(id, None)):
+            reply.cancel()
+            if not self._open:
+                self._on_idle()
+
+    def _finish(self, reply: _OpenRequest, frame: bytes | None) -> None:
+        del self._open[reply.id]
+        if frame is not None:
+            self._output.send(frame, more=bool(self._open))
+        # A stream of its own would end here. On a shared one, the protocol wants it said.
+        if reply.method == LISTEN and reply.notified:
+            reason = "server shutdown" if self._engine.draining else "subscription ended"
+            params = {"requestId": reply.id, "reason": reason}
+            stamp = {"_meta": {meta.SUBSCRIPTION_ID: reply.id}}
+            self._output.send(encode_notification(CANCELLED, params | stamp))
+        if not self._open:
+            self._on_idle()
+
+
+class _OpenRequest:
+    """The `Reply` for one request."""
+
+    __slots__ = ("_owner", "handle", "id", "method", "notified")
+
+    def __init__(self, owner: MultiplexedPeer, id: RequestId, method: str) -> None:
+        self._owner = owner
+        self.id = id
+        self.method = method
+        self.handle: Handle | None = None
+        self.notified = False
+
+    def cancel(self) -> None:
+        if self.handle:
+            self.handle.cancel()
+
+    @property
+    def backed_up(self) -> bool:
+        return self._owner._output.backed_up
+
+    async def drained(self) -> None:
+        await self._owner._output.drained()
+
+    def notify(self, frame: bytes) -> None:
+        self.notified = True
+        self._owner._output.send(frame)
+
+    def finish(self, frame: bytes | None, error: RpcError | None = None) -> None:
+        self._owner._finish(self, frame)

@@ -1,0 +1,242 @@
+"""The client's side of any transport that carries many requests on one connection.
+
+One task owns the connection and sorts what arrives into a mailbox for each request. It never runs a
+caller's code, so a slow callback holds up no other call.
+"""
+
+import copy
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from functools import partial
+from typing import Protocol
+
+import trio
+
+from .._client.link import Interrupted, Link, LinkOptions, Outgoing
+from .._nursery import open_background
+from .._protocol import meta, methods
+from .._protocol.codec import DECODE_ERRORS, encode
+from .._protocol.errors import (
+    ConnectionLost,
+    InvalidResponse,
+    TransportError,
+    over_limit,
+    quoted,
+)
+from .._protocol.jsonrpc import Message, decode_message, encode_notification, peek_id
+from .._protocol.limits import Limits
+from .._protocol.lines import DroppedLine
+from .mailbox import Mailbox
+
+logger = logging.getLogger("mcp_trio.client")
+
+Deliver = Callable[[Sequence[bytes | DroppedLine]], Awaitable[None]]
+
+# How long other calls wait for one whose mailbox is full, before its repeats are merged.
+_PATIENCE_SECONDS = 0.05
+# For the cancellations of calls that were still open to leave, when the link closes.
+_FAREWELL_SECONDS = 0.25
+
+
+class Channel(Protocol):
+    """One open connection."""
+
+    @property
+    def backed_up(self) -> bool: ...
+
+    async def drained(self) -> None: ...
+
+    async def flushed(self) -> None: ...
+
+    def send(self, frame: bytes, more: bool = False) -> None:
+        """Queue a message. `more` says that others may be ready in a moment, to share a write."""
+
+    async def read_into(self, deliver: Deliver) -> None:
+        """Pass on messages until the connection ends, and then raise `ConnectionLost`.
+
+        `Interrupted` says that the next request should make a new connection.
+        """
+
+
+OpenChannel = Callable[[], AbstractAsyncContextManager[Channel]]
+
+
+@asynccontextmanager
+async def open_multiplexed(open_channel: OpenChannel, options: LinkOptions) -> AsyncIterator[Link]:
+    """A link over the channels that `open_channel` makes. The first is made now."""
+    link = MultiplexedLink(open_channel, options.limits)
+    async with open_background() as nursery:
+        await nursery.start(link.own_connections)
+        yield link
+        await link.cancel_open_calls()
+
+
+class MultiplexedLink:
+    mirrors_headers = False
+
+    def __init__(self, open_channel: OpenChannel, limits: Limits) -> None:
+        self._open_channel = open_channel
+        self._limits = limits
+        self._channel: Channel | None = None
+        self._error: TransportError | None = None
+        self._wanted = trio.Event()
+        self._attempted = trio.Event()
+        self._mailboxes: dict[int, Mailbox] = {}
+        self._wanting_logs: dict[int, None] = {}
+        self._pause = trio.CancelScope()
+
+    async def send(self, request: Outgoing) -> Mailbox:
+        channel = self._channel
+        while channel is None or channel.backed_up:
+            await (channel.drained() if channel else self._reconnect())
+            channel = self._channel
+        id = request.id
+        channel.send(request.frame, more=bool(self._mailboxes))
+        mailbox = self._mailboxes[id] = Mailbox(self._limits, partial(self._cancel, id))
+        if meta.LOG_LEVEL in request.params.get("_meta", ()) and request.method != methods.LISTEN:
+            self._wanting_logs[id] = None
+        if len(self._mailboxes) == 2:
+            self._pause.deadline = trio.current_time() + _PATIENCE_SECONDS
+        return mailbox
+
+    async def own_connections(self, task_status: trio.TaskStatus[None]) -> None:
+        """Hold a connection open, and after an interruption make another when it is wanted."""
+        connected_once = False
+        try:
+            while True:
+                try:
+                    async with self._open_channel() as channel:
+                        if not connected_once:
+                            connected_once = True
+                            task_status.started()
+                        await self._read(channel)
+                except TransportError as error:
+                    if not connected_once:
+                        raise
+                    self._lose(error)
+                if not isinstance(self._error, Interrupted):
+                    return
+                await self._wanted.wait()
+        finally:
+            if isinstance(self._error, Interrupted | None):
+                self._lose(ConnectionLost("The client is closed"))
+
+    async def cancel_open_calls(self) -> None:
+        for id in list(self._mailboxes):
+            self._mailboxes[id].fail(ConnectionLost("The client is closed"))
+            self._cancel(id)
+        if self._channel:
+            with trio.move_on_after(_FAREWELL_SECONDS):
+                await self._channel.flushed()
+
+    async def _reconnect(self) -> None:
+        if isinstance(self._error, Interrupted):
+            self._wanted.set()
+            await self._attempted.wait()
+        if self._error:
+            raise copy.copy(self._error)
+
+    async def _read(self, channel: Channel) -> None:
+        self._channel, self._error = channel, None
+        self._end_attempt()
+        try:
+            await channel.read_into(self._deliver)
+        except TransportError as error:
+            # Fail the calls now: closing the channel, a process's above all, can take seconds.
+            self._lose(error)
+
+    def _lose(self, error: TransportError) -> None:
+        self._channel, self._error = None, error
+        self._end_attempt()
+        while self._mailboxes:
+            self._mailboxes.popitem()[1].fail(copy.copy(error))
+        self._wanting_logs.clear()
+
+    def _end_attempt(self) -> None:
+        self._attempted.set()
+        self._wanted, self._attempted = trio.Event(), trio.Event()
+
+    def _forget(self, id: object) -> Mailbox | None:
+        if type(id) is not int:
+            return None
+        self._wanting_logs.pop(id, None)
+        return self._mailboxes.pop(id, None)
+
+    def _cancel(self, id: int) -> None:
+        if self._forget(id) and self._channel:
+            self._channel.send(encode_notification(methods.CANCELLED, {"requestId": id}))
+
+    def _fail(self, id: object, cause: str) -> None:
+        """Fail the request that an unusable message answers, if we can tell which that is."""
+        if type(id) is int and (mailbox := self._mailboxes.get(id)):
+            mailbox.fail(InvalidResponse(cause))
+            self._cancel(id)
+        else:
+            logger.warning("Skipped some output of the server. %s", cause)
+
+    async def _deliver(self, frames: Sequence[bytes | DroppedLine]) -> None:
+        for frame in frames:
+            if isinstance(frame, DroppedLine):
+                self._fail(frame.id, frame.error.message)
+                continue
+            try:
+                message = decode_message(frame)
+                if message.method is None and not message.result and not message.error:
+                    raise DECODE_ERRORS[0]("it has no method, result or error")
+            except DECODE_ERRORS as error:
+                cause = f"{quoted(frame)} is not JSON-RPC: {quoted(str(error))}"
+                self._fail(peek_id(frame[:512], frame[-512:]), cause)
+                continue
+            if message.method is None:
+                self._answer(message, len(frame))
+            elif type(id := self._addressee(message)) is int and id in self._mailboxes:
+                await self._notify(id, message, len(frame))
+
+    def _answer(self, response: Message, size: int) -> None:
+        id = response.id
+        if id is None and response.error:  # the server could not read some request
+            if len(self._mailboxes) != 1:
+                logger.warning("The server sent an error: %s", quoted(response.error.message))
+                return
+            [id] = self._mailboxes
+        if mailbox := self._forget(id):
+            mailbox.put(response, size)
+
+    def _addressee(self, notification: Message) -> object:
+        params = notification.params
+        if not isinstance(params, dict):
+            return None
+        if notification.method == methods.PROGRESS:
+            return params.get(meta.PROGRESS_TOKEN)
+        if notification.method == methods.CANCELLED:
+            return params.get("requestId")
+        if notification.method == methods.LOG:  # it names no request, and all have one callback
+            return next(iter(self._wanting_logs), None)
+        stamp = params.get("_meta")
+        return stamp.get(meta.SUBSCRIPTION_ID) if isinstance(stamp, dict) else None
+
+    async def _notify(self, id: int, notification: Message, size: int) -> None:
+        mailbox = self._mailboxes[id]
+        mailbox.put(notification, size)
+        if not mailbox.full:
+            return
+        # Not reading slows the server down, which is right as long as nobody else is waiting.
+        with trio.CancelScope() as self._pause:
+            if len(self._mailboxes) > 1:
+                self._pause.relative_deadline = _PATIENCE_SECONDS
+            await mailbox.has_room()
+            return
+        mailbox.merge(_identity)
+        if mailbox.full:
+            limit = self._limits.max_pending_events
+            self._fail(
+                id, over_limit("The caller is too slow", "max_pending_events", limit).message
+            )
+
+
+def _identity(notification: Message) -> object:
+    """Later progress supersedes earlier, and a repeated event itself. Log lines all differ."""
+    if notification.method == methods.PROGRESS:
+        return methods.PROGRESS
+    return id(notification) if notification.method == methods.LOG else encode(notification)
