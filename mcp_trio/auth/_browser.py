@@ -181,8 +181,7 @@ class BrowserSignIn(OAuthFlow):
                 nursery.start_soon(show)
                 if listener:
                     nursery.start_soon(serve_callback, listener, state, send)
-                response = await receive.receive()
-            return response
+                return await receive.receive()
         raise AuthError(f"Nobody finished signing in within {self.timeout} s")
 
 
