@@ -1,0 +1,137 @@
+"""Unix sockets, with the framing of stdio.
+
+The file's mode is the only access control. So the socket is made where nobody else can reach it,
+and appears under its name only when it is ready, in a directory that nobody else can change.
+"""
+
+import errno
+import os
+import socket
+import stat
+import sys
+from collections.abc import AsyncIterator, Iterator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import trio
+
+from .._client.link import Interrupted, Link, LinkOptions
+from .._nursery import open_background
+from .endpoints import Unix
+from .line_channel import LineChannel
+from .lines import serve_lines
+from .listener import Speak
+from .multiplexed_link import open_multiplexed
+from .streams import SocketStream
+
+_MAX_PATH_BYTES = 107 if sys.platform == "linux" else 103
+_BACKLOG = 4096  # the kernel lowers it to its own limit
+
+
+@contextmanager
+def listen_unix(endpoint: Unix) -> Iterator[tuple[socket.socket, Speak]]:
+    """Listen at the endpoint's path, and remove the file afterwards if it is still ours."""
+    given = Path(_checked_path(endpoint))
+    with socket.socket(socket.AF_UNIX) as listener:
+        try:
+            path = given.parent.resolve() / given.name
+            with suppress(FileExistsError):
+                path.parent.mkdir(0o700)
+            _check_directories(path, endpoint.mode)
+            _remove_if_stale(given)
+            ours = _bind(listener, path, endpoint.mode)
+        except OSError as error:
+            cause = error.strerror or error
+            raise OSError(error.errno, f"Cannot listen on {given}: {cause}") from error
+        try:
+            yield listener, partial(serve_lines, legacy=endpoint.legacy)
+        finally:
+            with suppress(FileNotFoundError):
+                if os.path.samestat(path.lstat(), ours):
+                    path.unlink()
+
+
+def _checked_path(endpoint: Unix) -> str:
+    if sys.platform == "win32":
+        raise ValueError("Unix sockets need a POSIX system: use http://127.0.0.1:PORT/mcp")
+    if (size := len(os.fsencode(endpoint.path))) > _MAX_PATH_BYTES:
+        raise ValueError(
+            f"A socket's path can have {_MAX_PATH_BYTES} bytes, and {endpoint.path} has {size}"
+        )
+    return endpoint.path
+
+
+def _check_directories(path: Path, mode: int) -> None:
+    """Whoever can rename anything on the way to the socket can put their own in its place."""
+    for directory in path.parents:
+        status = directory.stat()
+        if directory == path.parent:
+            trusted = stat.S_IWGRP if mode & stat.S_IRWXG else 0
+        else:  # in a sticky directory, others cannot touch what is ours
+            trusted = 0o022 if status.st_mode & stat.S_ISVTX else 0
+        if status.st_uid not in (0, os.geteuid()):
+            fault = f"{directory} belongs to another user. Use a directory of your own"
+        elif status.st_mode & 0o022 & ~trusted:
+            fix = (
+                f"Use a private directory, as in unix://{directory / 'mcp' / path.name}"
+                if status.st_mode & stat.S_ISVTX
+                else f"Run `chmod go-w {directory}`, or use a private directory"
+            )
+            fault = f"others can write to {directory}, and could replace the socket. {fix}"
+        else:
+            continue
+        raise PermissionError(errno.EACCES, fault)
+
+
+def _remove_if_stale(path: Path) -> None:
+    try:
+        if not stat.S_ISSOCK(path.lstat().st_mode):
+            raise FileExistsError(errno.EEXIST, "a file that is no socket has that name")
+        with socket.socket(socket.AF_UNIX) as probe, suppress(BlockingIOError):  # live, but busy
+            probe.setblocking(False)
+            probe.connect(str(path))
+    except FileNotFoundError:
+        pass
+    except ConnectionRefusedError:
+        path.unlink(missing_ok=True)
+    else:
+        raise OSError(errno.EADDRINUSE, "another server is listening there")
+
+
+def _bind(listener: socket.socket, path: Path, mode: int) -> os.stat_result:
+    with TemporaryDirectory(prefix=".", dir=path.parent) as private:
+        hidden = Path(private, "s")
+        if (excess := len(bytes(hidden)) - _MAX_PATH_BYTES) > 0:
+            raise OSError(errno.ENAMETOOLONG, f"the directory's path is {excess} bytes too long")
+        listener.bind(str(hidden))
+        hidden.chmod(mode)
+        listener.listen(_BACKLOG)
+        os.link(hidden, path)  # unlike a rename, this cannot replace a server that has just started
+        return hidden.stat()
+
+
+def open_link(url: str, options: LinkOptions) -> AbstractAsyncContextManager[Link]:
+    """A link that connects now, and again for the next request after the server has gone."""
+    return open_multiplexed(partial(_open_channel, _checked_path(Unix(url)), options), options)
+
+
+@asynccontextmanager
+async def _open_channel(path: str, options: LinkOptions) -> AsyncIterator[LineChannel]:
+    try:
+        with trio.socket.socket(socket.AF_UNIX) as connecting:
+            await connecting.connect(path)
+            stream = SocketStream(socket.socket(fileno=connecting.detach()))
+    except OSError as error:
+        raise Interrupted(f"Cannot connect to {path}: {error.strerror}") from error
+    try:
+        async with open_background() as nursery:
+            yield _UnixChannel(stream, nursery, options.limits)
+    finally:
+        stream.close()
+
+
+class _UnixChannel(LineChannel):
+    async def why_lost(self) -> Interrupted:
+        return Interrupted("The server closed the connection")
