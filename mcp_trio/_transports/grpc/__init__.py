@@ -1,0 +1,1 @@
+"""gRPC: the JSON-RPC tunnel and the typed service, server and client."""
