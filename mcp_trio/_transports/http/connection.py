@@ -112,13 +112,13 @@ class Connection:
         """Get ready for another request, unless the peer has closed or has more to say."""
         machine = self._h11
         try:
-            if (data := self._receive_nowait()) is not None:
+            if (data := self._stream.receive_nowait()) is not None:
                 machine.receive_data(data)
             # A stream of events is let go at its last one, perhaps just ahead of its end.
             while machine.their_state is h11.SEND_BODY:
                 if machine.next_event() is h11.NEED_DATA:
                     return False
-            if data and self._receive_nowait() is not None:
+            if data and self._stream.receive_nowait() is not None:
                 return False
             machine.start_next_cycle()
         except (h11.ProtocolError, *STREAM_ERRORS):
@@ -127,14 +127,6 @@ class Connection:
 
     def close(self) -> None:
         self._stream.close()
-
-    def _receive_nowait(self) -> bytes | None:
-        try:
-            return self._stream._read(_JOINED_BYTES)
-        except BlockingIOError:
-            return None
-        except OSError:
-            return b""
 
     async def _fill(self) -> None:
         try:

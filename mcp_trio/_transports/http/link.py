@@ -53,7 +53,7 @@ class HttpLink:
             request.frame,
             repeatable=request.repeatable,
             diagnostics=request.diagnostics,
-            pause=getattr(request, "pause_timeout", nullcontext),
+            pause=request.pause_timeout,
         )
         return HttpExchange(Reply(response, self._max_bytes), request.id)
 

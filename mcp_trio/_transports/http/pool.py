@@ -147,7 +147,7 @@ class Pool:
         if size or method == "POST":
             fields["content-length"] = str(size)
         try:
-            return h11.Request(method=method, target=target, headers=list(fields.items()))
+            return h11.Request(method=method, target=target, headers=_trimmed(fields))
         except (h11.LocalProtocolError, UnicodeError, TypeError):
             raise _bad_header(fields) from None  # h11 would quote the value, which may be secret
 
@@ -192,14 +192,18 @@ class Pool:
         connection.close()
 
 
+def _trimmed(fields: Mapping[str, str]) -> list[tuple[str, str]]:
+    return [(name, str.strip(value)) for name, value in fields.items()]
+
+
 def _bad_header(fields: Mapping[str, str]) -> ValueError:
     for name, value in fields.items():
         try:
-            h11.Response(status_code=200, headers=[(name, value)])
+            h11.Response(status_code=200, headers=_trimmed({name: value}))
         except (h11.LocalProtocolError, UnicodeError, TypeError):
             return ValueError(
                 f"The header {quoted(name)} cannot be sent: its name must be a token, and its "
-                "value a string of ASCII with no line break and no space at either end"
+                "value a string of ASCII on one line"
             )
     return ValueError("The request's method or path cannot be sent")
 

@@ -59,6 +59,8 @@ class Reply:
             location = quoted(headers.get("location", "").partition("?")[0])
             cause = f"It redirects to {location}; only a 307 or 308 within the origin is followed"
         advice = _ADVICE.get(status, cause)
+        if status in (401, 403) and "www-authenticate" in headers:
+            advice += f". It says {quoted(headers['www-authenticate'], 500)}"
         return InvalidResponse(f"{text}. {advice}" if advice else text, http_status=status)
 
     def _decode(self, frame: bytes) -> Message:
