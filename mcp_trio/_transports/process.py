@@ -127,7 +127,7 @@ class Child:
                 with trio.move_on_after(patience):
                     await self._process.wait()
                     pause = 0.002
-                    while tree.is_alive():  # only a parent can wait for a process
+                    while tree.is_alive():  # noqa: ASYNC110 - only a parent can wait for a process
                         await trio.sleep(pause := min(2 * pause, 0.1))
             with trio.move_on_after(_SETTLE_SECONDS):
                 await self._stderr_ended.wait()
