@@ -1,0 +1,1 @@
+"""WebSocket: one message in each text message, and many requests on one connection."""

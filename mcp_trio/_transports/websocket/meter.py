@@ -1,0 +1,99 @@
+"""Holding incoming frames to the limits, from their headers alone.
+
+trio-websocket measures a message only once it holds the pieces, and in characters. This runs ahead
+of it, so a message is refused before it is kept. Whether a frame is valid is not judged here.
+"""
+
+from typing import NamedTuple
+
+from wsproto.frame_protocol import CloseReason, Opcode
+
+from ..._protocol.budget import SMALL_MESSAGE_BYTES, Budget
+from ..._protocol.lines import message_too_large
+
+# What keeping a fragment costs, however little is in it.
+_MIN_FRAGMENT_BYTES = 64
+_LENGTH_BYTES = {126: 2, 127: 8}
+
+
+class Ending(NamedTuple):
+    """Why a connection closes."""
+
+    code: int
+    reason: str = ""
+
+
+class Meter:
+    """Once `fault` is set, the connection must close with it."""
+
+    def __init__(self, max_bytes: int, budget: Budget) -> None:
+        self._max_bytes = max_bytes
+        self._budget = budget
+        self._header = b""  # the start of one that is still arriving
+        self._to_skip = 0  # the rest of the current frame
+        self._in_control = False
+        self._is_last = False
+        self._size = 0  # of the current message, with all of its current frame
+        self._fragments = 0
+        self.held_bytes = 0
+        """Of a large message that is partly here. They are counted in the budget."""
+        self.messages = 0
+        """How many have arrived whole."""
+        self.fault: Ending | None = None
+
+    def admit(self, data: bytes) -> bytes:
+        """The part of `data` that comes before any fault."""
+        carried = len(self._header)
+        frames, position, self._header = self._header + data, self._to_skip, b""
+        while position < len(frames):
+            self._end_frame()
+            start = position
+            second = frames[start + 1] if start + 1 < len(frames) else 0
+            position += 2 + _LENGTH_BYTES.get(second & 0x7F, 0)
+            if position > len(frames):
+                self._header, position = frames[start:], len(frames)
+                break
+            length = int.from_bytes(frames[start + 2 : position]) or second & 0x7F
+            self._begin_frame(frames[start], length)
+            if self.fault:
+                return data[: max(0, start - carried)]
+            position += length + (4 if second & 0x80 else 0)
+        self._to_skip = position - len(frames)
+        if not self._to_skip:
+            self._end_frame()
+        arrived = self._size - (0 if self._in_control else self._to_skip)
+        self._hold(max(arrived, self._fragments * _MIN_FRAGMENT_BYTES))
+        return data
+
+    def close(self) -> None:
+        """Repay the budget."""
+        self._hold(0)
+
+    def _begin_frame(self, first_byte: int, length: int) -> None:
+        opcode = first_byte & 0x0F
+        self._in_control = opcode >= Opcode.CLOSE
+        if self._in_control:
+            return
+        self._is_last = first_byte >= 0x80
+        self._size += length
+        self._fragments += 1
+        overhead = self._fragments * _MIN_FRAGMENT_BYTES - SMALL_MESSAGE_BYTES
+        if opcode == Opcode.BINARY:
+            self.fault = Ending(CloseReason.UNSUPPORTED_DATA, "Messages must be text, not binary")
+        elif max(self._size, overhead) > self._max_bytes:
+            error = message_too_large(self._max_bytes)
+            self.fault = Ending(CloseReason.MESSAGE_TOO_BIG, error.message)
+
+    def _end_frame(self) -> None:
+        if self._is_last:
+            self._is_last = False
+            self.messages += 1
+            self._size = self._fragments = 0
+
+    def _hold(self, size: int) -> None:
+        budget = self._budget
+        budget.used -= self.held_bytes
+        if not budget.has_room(size):
+            self.fault = Ending(CloseReason.INTERNAL_ERROR, budget.refusal().message)
+        self.held_bytes = size if size > SMALL_MESSAGE_BYTES else 0
+        budget.used += self.held_bytes

@@ -1,0 +1,148 @@
+"""One WebSocket connection, on either side: the stream that trio-websocket reads, and our output.
+
+trio-websocket does the handshake, parses frames, and answers pings and closes. It is never shown a
+frame that is over a limit, which it does not survive, and it never waits for the peer: all that it
+writes goes whole into the outbox. Our own frames go there directly, because `send` cannot wait.
+"""
+
+import math
+import sys
+from abc import abstractmethod
+from collections.abc import Awaitable, Callable
+from typing import TypedDict
+
+import trio
+from trio_websocket import ConnectionClosed, WebSocketConnection
+from wsproto.frame_protocol import CloseReason, FrameProtocol, Opcode
+
+from ..._protocol.budget import Budget
+from ..._protocol.errors import over_limit
+from ..._protocol.limits import Limits
+from ..outbox import Outbox
+from .meter import Ending, Meter
+
+SUBPROTOCOL = "mcp"
+
+_CLOSE, _PONG = (bytes([0x80 | opcode]) for opcode in (Opcode.CLOSE, Opcode.PONG))
+
+
+class _Settings(TypedDict):
+    message_queue_size: int
+    max_message_size: int
+
+
+# With no queue, a message that we have not taken stops the reading. The meter has the size limit.
+SETTINGS = _Settings(message_queue_size=0, max_message_size=sys.maxsize)
+
+
+class Wire(trio.abc.Stream):
+    """An `Output`. A subclass supplies the handshake, and sets `upgraded` when it is over."""
+
+    def __init__(
+        self, stream: trio.abc.Stream, outbox: Outbox, limits: Limits, budget: Budget, client: bool
+    ) -> None:
+        self.stream = stream
+        self.outbox = outbox
+        self.limits = limits
+        self.upgraded = False
+        self.unread = b""
+        self.reading = trio.CancelScope()
+        self.ending: Ending | None = None
+        """Set if it was we who closed."""
+        self._meter = Meter(limits.max_message_bytes, budget)
+        self._encoder = FrameProtocol(client, [])
+        self._sent_close = False
+        self._message_deadline = math.inf
+
+    @property
+    def backed_up(self) -> bool:
+        return self.outbox.backed_up
+
+    async def drained(self) -> None:
+        await self.outbox.drained()
+
+    def send(self, frame: bytes, more: bool = False) -> None:
+        self._write(self._encoder.send_data(frame.decode(errors="replace")), more)
+
+    def close(self, ending: Ending) -> None:
+        """Send the last frame, after those that are queued, and stop reading."""
+        if not self._sent_close:
+            self.ending = ending
+            self._write(self._encoder.close(*ending))
+        self.reading.cancel()
+
+    async def read_messages(
+        self, websocket: WebSocketConnection, deliver: Callable[[bytes], Awaitable[object]]
+    ) -> Ending:
+        """Pass on messages until the connection ends, and say why it did."""
+        try:
+            with self.reading:
+                while True:
+                    message = await websocket.get_message()
+                    await deliver(message.encode() if isinstance(message, str) else message)
+        except ConnectionClosed:
+            assert websocket.closed
+            ending = Ending(websocket.closed.code, websocket.closed.reason or "")
+            if ending.code != CloseReason.ABNORMAL_CLOSURE:
+                self.close(ending)  # trio-websocket notices a broken frame, but tells nobody
+                return ending
+        finally:
+            self._meter.close()
+        return self.ending or Ending(CloseReason.ABNORMAL_CLOSURE)
+
+    @abstractmethod
+    async def receive_handshake(self) -> bytes | None:
+        """The next part of the peer's side of the handshake, or `None` if there is no more."""
+
+    async def receive_some(self, max_bytes: int | None = None) -> bytes:
+        if not self.upgraded and (part := await self.receive_handshake()) is not None:
+            return part
+        meter, data = self._meter, b""
+        if not meter.fault:
+            data, self.unread = self.unread or await self._listen(), b""
+            if self.reading.cancel_called:
+                return b""
+            before = meter.messages
+            data = meter.admit(data)
+            # Pongs must not keep half of a large message in the budget for ever.
+            if not meter.held_bytes or meter.messages != before:
+                self._message_deadline = math.inf
+            if meter.held_bytes and self._message_deadline == math.inf:
+                self._message_deadline = trio.current_time() + self.limits.idle_timeout
+        if meter.fault and not data:
+            self.close(meter.fault)
+        return data
+
+    async def send_all(self, data: bytes | bytearray | memoryview) -> None:
+        if not (self.backed_up and data[:1] == _PONG):  # a flood of pings must not fill memory
+            self._write(data)
+
+    async def wait_send_all_might_not_block(self) -> None:
+        await self.drained()
+
+    async def aclose(self) -> None:
+        """The stream is left to its owner, who first flushes the outbox."""
+
+    async def _listen(self) -> bytes:
+        """Wait for bytes. Ping a peer that is silent, and give up on one that stays so."""
+        patience = self.limits.idle_timeout
+        interval = min(self.limits.keepalive_interval, patience / 2)
+        now = trio.current_time()
+        silence_deadline = now + patience
+        while now < (deadline := min(silence_deadline, self._message_deadline)):
+            with trio.move_on_at(min(now + interval, deadline)):
+                return bytes(await self.stream.receive_some())
+            now = trio.current_time()
+            if self.outbox.unsent_bytes:  # it cannot answer what it has yet to read
+                silence_deadline = now + patience
+            else:
+                self._write(self._encoder.ping())
+        fault = "A message came too slowly" if now < silence_deadline else "Pings got no answer"
+        error = over_limit(fault, "idle_timeout", patience)
+        self.close(Ending(CloseReason.GOING_AWAY, error.message))
+        return b""
+
+    def _write(self, data: bytes | bytearray | memoryview, more: bool = False) -> None:
+        if not self._sent_close:
+            self._sent_close = data[:1] == _CLOSE
+            (self.outbox.send_soon if more else self.outbox.send)(bytes(data))
