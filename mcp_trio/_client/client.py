@@ -3,7 +3,7 @@
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
 from contextlib import asynccontextmanager
 from functools import cache, partial
-from typing import Any, TypeVar, Unpack, final
+from typing import Any, TypeVar, Unpack, cast, final
 
 import msgspec
 import trio
@@ -227,24 +227,34 @@ class Client:
         self, method: str, params: JsonObject, kind: type[T], options: CallOptions
     ) -> T:
         """Send a request, and send it again with answers for as long as the server asks."""
-        limit, retry = self._requester.limits.max_input_rounds, params
-        for rounds in range(limit + 1):
+        result = _decode_outcome(await self._round_trip(method, params, options), kind)
+        rounds = 0
+        while isinstance(result, types.InputRequiredResult):
+            rounds += 1
+            try:
+                retry = params | await self._answers_to(result, rounds)
+            except BaseException:
+                # An older server is still waiting, and has to be told.
+                if abandon := getattr(self._requester.link, "abandon", None):
+                    abandon(result.request_state)
+                raise
             result = _decode_outcome(await self._round_trip(method, retry, options), kind)
-            if not isinstance(result, types.InputRequiredResult):
-                return result  # type: ignore[no-any-return]
-            if rounds == limit:
-                break
-            retry = dict(params)
-            if result.input_requests:
-                responses = await self._answerer.answer(result.input_requests)
-                retry["inputResponses"] = msgspec.to_builtins(responses)
-            else:
-                await trio.sleep(_STATE_ONLY_PAUSE_SECONDS * 2 ** min(rounds, 5))
-            if result.request_state is not None:
-                retry["requestState"] = result.request_state
-        raise InvalidResponse(
-            over_limit("The server keeps asking", "max_input_rounds", limit).message
-        )
+        return cast(T, result)
+
+    async def _answers_to(self, asking: types.InputRequiredResult, rounds: int) -> JsonObject:
+        """What a retry adds to the request's parameters."""
+        if rounds > (limit := self._requester.limits.max_input_rounds):
+            refusal = over_limit("The server keeps asking", "max_input_rounds", limit)
+            raise InvalidResponse(refusal.message)
+        added: JsonObject = {}
+        if asking.request_state is not None:
+            added["requestState"] = asking.request_state
+        if asking.input_requests:
+            responses = await self._answerer.answer(asking.input_requests)
+            added["inputResponses"] = msgspec.to_builtins(responses)
+        else:
+            await trio.sleep(_STATE_ONLY_PAUSE_SECONDS * min(rounds, 20))
+        return added
 
     async def _round_trip(self, method: str, params: JsonObject, options: CallOptions) -> Raw:
         try:

@@ -5,7 +5,7 @@ callback that is slow holds up no other call, and the caller's cancel scope boun
 """
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import AbstractAsyncContextManager, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Protocol, runtime_checkable
@@ -16,7 +16,7 @@ from .._protocol.errors import ConnectionLost
 from .._protocol.jsonrpc import Message
 from .._protocol.limits import Limits
 from .._protocol.methods import LISTEN
-from ..types import JsonObject
+from ..types import InputRequest, JsonObject
 
 
 @dataclass(slots=True)
@@ -96,6 +96,8 @@ class LinkOptions:
     auth: Any = None
     headers: Mapping[str, str] = field(default_factory=dict)
     proxy: Any = None
+    answer: Callable[[Mapping[str, InputRequest]], Awaitable[JsonObject]] | None = None
+    """Answers an older server's questions, when it asks outside any call."""
 
 
 @runtime_checkable

@@ -121,6 +121,10 @@ def over_limit(what: str, name: str, value: float, code: int = INTERNAL_ERROR) -
     return RpcError(code, f"{what}: the limit {name} is {value}", {"limit": name})
 
 
+def shutting_down() -> RpcError:
+    return RpcError(INTERNAL_ERROR, "The server is shutting down")
+
+
 def unsupported_version(requested: str, advice: str = "") -> RpcError:
     message = f"Unsupported protocol version {quoted(requested)}: use {PROTOCOL_VERSION}"
     data = {"supported": [PROTOCOL_VERSION], "requested": requested}

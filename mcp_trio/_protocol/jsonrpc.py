@@ -10,6 +10,7 @@ from msgspec import UNSET, Raw, Struct, UnsetType, field
 from ..types import JsonObject, RequestId
 from .codec import BYTE_ORDER_MARK, DECODE_ERRORS, decode, encode
 from .errors import INVALID_PARAMS, INVALID_REQUEST, PARSE_ERROR, RpcError
+from .methods import CANCELLED
 
 T = TypeVar("T")
 
@@ -35,6 +36,7 @@ class _CommonParams(Struct):
     arguments: Raw = Raw()
     requestState: Any = None
     inputResponses: Any = None
+    requestId: Any = None
 
 
 class _RequestEnvelope(Struct):
@@ -116,6 +118,12 @@ class Request:
     def input_responses(self) -> object:
         """The answers that a retry brings, as they were sent."""
         return self._common.inputResponses
+
+    @property
+    def cancelled_id(self) -> RequestId | None:
+        """The request to cancel, if this is a well-formed `notifications/cancelled`."""
+        id = self._common.requestId
+        return id if self.method == CANCELLED and type(id) in (int, str) else None
 
     @property
     def params(self) -> JsonObject:

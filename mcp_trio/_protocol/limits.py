@@ -62,6 +62,11 @@ class Limits:
     task_result_ttl: float = 3600
     """That a finished task's result is kept."""
 
+    max_sessions: int = 1024
+    """HTTP sessions of clients that open with `initialize`. An idle one makes room."""
+    session_timeout: float = 3600
+    """For the next request in such a session, unless it has a call or a stream open."""
+
     page_size: int = 100
     """Items on one page of a list."""
 

@@ -120,6 +120,17 @@ def check_headers(
         _check_parameters(headers, request, parameters)
 
 
+def check_sent_headers(
+    headers: Mapping[str, str], request: Request, parameters: Sequence[HeaderParameter]
+) -> None:
+    """For an earlier revision, which needs no mirrored headers: those it sends must be true."""
+    for header, value in ("mcp-method", request.method), ("mcp-name", request.name):
+        if header in headers and not _agrees(headers[header], value):
+            raise _mismatch(header.title(), headers[header], value)
+    if sent := [parameter for parameter in parameters if parameter.header in headers]:
+        _check_parameters(headers, request, sent)
+
+
 def _check_parameters(
     headers: Mapping[str, str], request: Request, parameters: Sequence[HeaderParameter]
 ) -> None:

@@ -6,7 +6,6 @@ lives on, and a retry then binds a new round to it.
 
 from __future__ import annotations
 
-import ipaddress
 import logging
 from collections.abc import Hashable
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
@@ -19,6 +18,7 @@ from .._protocol.errors import RpcError, quoted
 from .._protocol.jsonrpc import Request, encode_error, encode_result
 from ..types import JsonObject, Result
 from .failures import as_rpc_error, failure_in
+from .seam import Owner as Owner
 from .seam import Peer, Reply
 
 if TYPE_CHECKING:
@@ -28,8 +28,6 @@ if TYPE_CHECKING:
     from .tasks import ServerTask
 
 access_logger = logging.getLogger("mcp_trio.access")
-
-Owner: TypeAlias = tuple[str | None, str, str | None] | None
 
 
 class Encoded(NamedTuple):
@@ -60,20 +58,11 @@ class Round:
 
     @property
     def owner(self) -> Owner:
-        """Whose state and tasks this request may touch. All anonymous callers are one owner."""
-        return self.peer.principal.identity if self.peer.principal else None
+        return self.peer.owner
 
     @property
     def caller(self) -> Hashable:
-        """Whose share of a limit this request uses."""
-        address = self.peer.address
-        if self.peer.principal or address is None:
-            return self.owner or self.peer
-        if ":" not in address:
-            return address
-        ipv6 = ipaddress.IPv6Address(address)
-        # One subscriber has a whole /64.
-        return str(ipv6.ipv4_mapped or ipaddress.IPv6Address(int(ipv6) >> 64 << 64))
+        return self.peer.caller
 
     @property
     def backed_up(self) -> bool:
@@ -88,9 +77,14 @@ class Round:
             self.reply.notify(frame)
 
     def cancel(self) -> None:
-        call = self.call
-        if self._close("cancelled") and call:
-            call.scope.cancel()
+        if self.reply:
+            self.abandon()
+
+    def abandon(self) -> None:
+        """Cancel the call even if it has outlived this round, as nobody will come back for it."""
+        self._close("cancelled")
+        if self.call:
+            self.call.scope.cancel()
 
     def abort(self) -> None:
         """Cancel the call from the server's side, and tell the transport."""
@@ -121,7 +115,7 @@ class Round:
         return frame
 
     def _close(self, ending: str | int) -> Reply | None:
-        reply, self.reply, self.call = self.reply, None, None
+        reply, self.reply = self.reply, None
         if reply:
             self.engine.rounds.discard(self)
             if self.engine.core.access_log:
@@ -180,10 +174,11 @@ class Call:
     def _end(self, outcome: Answer | RpcError | None) -> None:
         if self.inquiry:
             self.inquiry.abandon()
+        if self.round.call is not self:  # handed to the call that it resumed
+            return
+        self.round.call = None
         if self.task:
             self.task.finish(outcome)
-        elif self.round.call is not self:  # closed, or handed to the call that it resumed
-            return
         elif outcome is None:
             self.round.abort()
         else:

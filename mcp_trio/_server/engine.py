@@ -12,7 +12,7 @@ from .._protocol.methods import CALL_TOOL, LISTEN
 from .._protocol.mirror import HeaderParameter
 from .call import Call, Round
 from .lifetime import Lifetime
-from .seam import Handle, Peer, Reply
+from .seam import Peer, Reply
 
 
 class Engine:
@@ -33,8 +33,8 @@ class Engine:
         self.draining = False
         self.on_drain: set[Callable[[], object]] = set()
 
-    def start(self, request: Request, peer: Peer, reply: Reply) -> Handle:
-        """Run a request (not a notification) in a task of its own. This never raises or waits."""
+    def start(self, request: Request, peer: Peer, reply: Reply) -> Round:
+        """Run a request in a task of its own, and return its `Handle`. It never raises or waits."""
         round = Round(self, request, peer, reply)
         size = len(request.frame)
         try:

@@ -4,12 +4,15 @@ A transport calls `Engine.start(request, peer, reply)` and keeps the `Handle`. N
 the seam blocks, except `Reply.drained`, so a connection's task goes straight back to reading.
 """
 
-from collections.abc import Mapping
+import ipaddress
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Protocol, TypeAlias
 
 from .._protocol.errors import RpcError
 from .._protocol.principal import Principal
+
+Owner: TypeAlias = tuple[str | None, str, str | None] | None
 
 
 @dataclass(slots=True, eq=False)
@@ -21,6 +24,22 @@ class Peer:
     headers: Mapping[str, str] = field(default_factory=dict)
     """Its headers, by lower-case name. The engine hides credentials from handlers."""
     principal: Principal | None = None
+
+    @property
+    def owner(self) -> Owner:
+        """Whose state, tasks and sessions it may touch. All anonymous peers are one owner."""
+        return self.principal.identity if self.principal else None
+
+    @property
+    def caller(self) -> Hashable:
+        """Whose share of a limit it uses."""
+        if self.principal or self.address is None:
+            return self.owner or self
+        if ":" not in self.address:
+            return self.address
+        ipv6 = ipaddress.IPv6Address(self.address)
+        # One subscriber has a whole /64.
+        return str(ipv6.ipv4_mapped or ipaddress.IPv6Address(int(ipv6) >> 64 << 64))
 
 
 class Reply(Protocol):

@@ -5,9 +5,11 @@ from collections.abc import Callable
 
 import trio
 
-from .._protocol.errors import TransportError
+from .._protocol.codec import encode
+from .._protocol.errors import InvalidResponse, TransportError, over_limit
 from .._protocol.jsonrpc import Message
 from .._protocol.limits import Limits
+from .._protocol.methods import LOG, PROGRESS
 
 
 class Mailbox:
@@ -54,12 +56,27 @@ class Mailbox:
             self.ended, self._error = True, error
             self._wake_reader()
 
-    def merge(self, identity: Callable[[Message], object]) -> None:
-        """Of the messages with one identity, keep only the latest."""
-        latest = {identity(item[0]): index for index, item in enumerate(self._queue)}
-        kept = set(latest.values())
-        self._queue = deque(item for index, item in enumerate(self._queue) if index in kept)
-        self._bytes = sum(size for _, size in self._queue)
+    def shed_load(self) -> None:
+        """For a sender that cannot wait: if full, merge repeats, and failing that, give up."""
+        if self.full:
+            kept = set(
+                {_identity(item[0]): index for index, item in enumerate(self._queue)}.values()
+            )
+            self._queue = deque(item for index, item in enumerate(self._queue) if index in kept)
+            self._bytes = sum(size for _, size in self._queue)
+        if self.full and not self.ended:
+            limit = self._limits.max_pending_events
+            refusal = over_limit("The caller is too slow", "max_pending_events", limit)
+            self.give_up(InvalidResponse(refusal.message))
+
+    def give_up(self, error: TransportError) -> None:
+        """Fail, and have the call cancelled."""
+        if not self.ended:
+            self.fail(error)
+            self._on_abandoned()
+
+    def unread(self) -> list[Message]:
+        return [message for message, _ in self._queue]
 
     async def receive(self) -> Message:
         while not self._queue:
@@ -81,8 +98,7 @@ class Mailbox:
         if self._writers:
             self._writers.unpark_all()
         if not self.ended:
-            self.fail(TransportError("The request was abandoned"))
-            self._on_abandoned()
+            self.give_up(TransportError("The request was abandoned"))
 
     def _wake_reader(self) -> None:
         if reader := self._reader:
@@ -92,3 +108,10 @@ class Mailbox:
     def _stop_waiting(self, _raise_cancel: object) -> trio.lowlevel.Abort:
         self._reader = None
         return trio.lowlevel.Abort.SUCCEEDED
+
+
+def _identity(message: Message) -> object:
+    """Later progress supersedes earlier, and a repeated event itself. Log lines all differ."""
+    if message.method == PROGRESS:
+        return PROGRESS
+    return id(message) if message.method in (LOG, None) else encode(message)

@@ -79,8 +79,7 @@ class _MemoryReply:
             cause = message_too_large(limit).message
         except DECODE_ERRORS as error:
             cause = f"The server's message cannot be read: {error}"
-        self.mailbox.fail(InvalidResponse(cause))
-        self._cancel()
+        self.mailbox.give_up(InvalidResponse(cause))
 
     def finish(self, frame: bytes | None, error: RpcError | None = None) -> None:
         self._release()

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Protocol
 
 from .._protocol import meta
-from .._protocol.errors import INTERNAL_ERROR, INVALID_REQUEST, RpcError, over_limit, quoted
+from .._protocol.errors import INVALID_REQUEST, RpcError, over_limit, quoted, shutting_down
 from .._protocol.jsonrpc import (
     BadMessage,
     Request,
@@ -18,7 +18,7 @@ from .._protocol.methods import CANCELLED, LISTEN
 from .._server.engine import Engine
 from .._server.seam import Handle, Peer, Reply
 from ..types import RequestId
-from .legacy.detection import handshake_refusal
+from .legacy.detection import handshake_refusal, is_handshake_era
 
 if TYPE_CHECKING:
     from .legacy.session import Session
@@ -56,7 +56,7 @@ class MultiplexedPeer:
         self._output = output
         self._legacy = legacy
         self._on_idle = on_idle
-        self._open: dict[RequestId, _OpenRequest] = {}
+        self._open: dict[Hashable, _OpenRequest] = {}
         self._session: Session | None = None
 
     @property
@@ -65,24 +65,24 @@ class MultiplexedPeer:
 
     def receive(self, frame: bytes) -> None:
         """Act on one message. This never raises or waits."""
+        request = None
         try:
             request = Request(frame)
+            if request.id is None:
+                self._notice(request)
+            else:
+                start = (
+                    self._translate(request) if is_handshake_era(request) else self._engine.start
+                )
+                reply = self._admit(request.id, request.method)
+                reply.handle = start(request, self._peer, reply)
+        except UnexpectedResponse:
+            if self._session:
+                self._session.take_response(frame, self._peer)
         except BadMessage as error:
-            if not isinstance(error, UnexpectedResponse):
-                self.refuse(error.id, error)
-            return
-        if request.id is None:
-            if request.method == CANCELLED:
-                self._cancel(request)
-        elif request.id in self._open:
-            taken = f"Invalid request: the id {quoted(request.id)} is already in use"
-            self.refuse(request.id, RpcError(INVALID_REQUEST, taken))
-        elif len(self._open) >= (limit := self._engine.limits.max_in_flight):
-            self.refuse(request.id, over_limit("Too many open requests", "max_in_flight", limit))
-        elif self._engine.draining:
-            self.refuse(request.id, RpcError(INTERNAL_ERROR, "The server is shutting down"))
-        else:
-            self._start(request.id, request)
+            self._receive_batch(frame, error)
+        except RpcError as error:
+            self.refuse(request.id if request else None, error)
 
     def refuse(self, id: RequestId | None, error: RpcError) -> None:
         self._output.send(encode_error(id, error), more=True)
@@ -94,23 +94,48 @@ class MultiplexedPeer:
         if self._session:
             self._session.close()
 
-    def _start(self, id: RequestId, request: Request) -> None:
-        start: Callable[[Request, Peer, Reply], Handle] = self._engine.start
-        if request.method == "initialize" and (error := handshake_refusal(request)):
-            self.refuse(id, error)
-            return
-        reply = self._open[id] = _OpenRequest(self, id, request.method)
-        reply.handle = start(request, self._peer, reply)
+    def _admit(self, id: Hashable, method: str) -> _OpenRequest:
+        if id in self._open:
+            raise RpcError(
+                INVALID_REQUEST, f"Invalid request: the id {quoted(id)} is already in use"
+            )
+        if len(self._open) >= (limit := self._engine.limits.max_in_flight):
+            raise over_limit("Too many open requests", "max_in_flight", limit)
+        if self._engine.draining:
+            raise shutting_down()
+        reply = self._open[id] = _OpenRequest(self, id, method)
+        return reply
 
-    def _cancel(self, notification: Request) -> None:
+    def _translate(self, request: Request) -> Callable[[Request, Peer, Reply], Handle]:
+        """What starts a request that has none of today's `_meta`."""
+        if not self._legacy:
+            if error := handshake_refusal(request):
+                raise error
+        elif self._session and self._session.initialized:
+            return self._session.start
+        elif request.method in ("initialize", "ping"):
+            from .legacy.session import Session
+
+            self._session = self._session or Session(self._engine, self._output)
+            return self._session.start
+        return self._engine.start
+
+    def _receive_batch(self, frame: bytes, otherwise: BadMessage) -> None:
         try:
-            id = notification.params.get("requestId", ())
-        except RpcError:
-            return
-        if type(id) in (int, str) and (reply := self._open.pop(id, None)):
+            if not (self._session and (members := self._session.split_batch(frame))):
+                raise otherwise
+            reply = self._admit(object(), "")
+            reply.handle = self._session.start_batch(members, self._peer, reply)
+        except RpcError as error:
+            self.refuse(otherwise.id, error)
+
+    def _notice(self, notification: Request) -> None:
+        if reply := self._open.pop(notification.cancelled_id, None):
             reply.cancel()
             if not self._open:
                 self._on_idle()
+        elif self._session:
+            self._session.take_notification(notification)
 
     def _finish(self, reply: _OpenRequest, frame: bytes | None) -> None:
         del self._open[reply.id]
@@ -131,7 +156,7 @@ class _OpenRequest:
 
     __slots__ = ("_owner", "handle", "id", "method", "notified")
 
-    def __init__(self, owner: MultiplexedPeer, id: RequestId, method: str) -> None:
+    def __init__(self, owner: MultiplexedPeer, id: Hashable, method: str) -> None:
         self._owner = owner
         self.id = id
         self.method = method

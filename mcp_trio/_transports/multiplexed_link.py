@@ -16,17 +16,17 @@ import trio
 from .._client.link import Interrupted, Link, LinkOptions, Outgoing
 from .._nursery import open_background
 from .._protocol import meta, methods
-from .._protocol.codec import DECODE_ERRORS, encode
+from .._protocol.codec import DECODE_ERRORS
 from .._protocol.errors import (
     ConnectionLost,
     InvalidResponse,
     TransportError,
-    over_limit,
     quoted,
 )
 from .._protocol.jsonrpc import Message, decode_message, encode_notification, peek_id
 from .._protocol.limits import Limits
 from .._protocol.lines import DroppedLine
+from .legacy.eras import ProbingLink
 from .mailbox import Mailbox
 
 logger = logging.getLogger("mcp_trio.client")
@@ -68,7 +68,7 @@ async def open_multiplexed(open_channel: OpenChannel, options: LinkOptions) -> A
     link = MultiplexedLink(open_channel, options.limits)
     async with open_background() as nursery:
         await nursery.start(link.own_connections)
-        yield link
+        yield ProbingLink(link, options, nursery)
         await link.cancel_open_calls()
 
 
@@ -85,6 +85,8 @@ class MultiplexedLink:
         self._mailboxes: dict[int, Mailbox] = {}
         self._wanting_logs: dict[int, None] = {}
         self._pause = trio.CancelScope()
+        self.on_unasked: Callable[[Message, Mailbox | None], None] = lambda message, origin: None
+        self.on_lost: Callable[[TransportError], None] = lambda error: None
 
     async def send(self, request: Outgoing) -> Mailbox:
         channel = self._channel
@@ -99,6 +101,17 @@ class MultiplexedLink:
         if len(self._mailboxes) == 2:
             self._pause.deadline = trio.current_time() + _PATIENCE_SECONDS
         return mailbox
+
+    async def post(self, frame: bytes) -> None:
+        if channel := self._channel:
+            await channel.drained()
+            channel.send(frame)
+
+    async def begin_session(self, version: str, initialized: bytes) -> None:
+        await self.post(initialized)
+
+    async def end_session(self) -> None:
+        """A session on a connection ends with it."""
 
     async def own_connections(self, task_status: trio.TaskStatus[None]) -> None:
         """Hold a connection open, and after an interruption make another when it is wanted."""
@@ -123,9 +136,8 @@ class MultiplexedLink:
                 self._lose(ConnectionLost("The client is closed"))
 
     async def cancel_open_calls(self) -> None:
-        for id in list(self._mailboxes):
-            self._mailboxes[id].fail(ConnectionLost("The client is closed"))
-            self._cancel(id)
+        for mailbox in list(self._mailboxes.values()):
+            mailbox.give_up(ConnectionLost("The client is closed"))
         if self._channel:
             with trio.move_on_after(_FAREWELL_SECONDS):
                 await self._channel.flushed()
@@ -152,6 +164,7 @@ class MultiplexedLink:
         while self._mailboxes:
             self._mailboxes.popitem()[1].fail(copy.copy(error))
         self._wanting_logs.clear()
+        self.on_lost(error)
 
     def _end_attempt(self) -> None:
         self._attempted.set()
@@ -170,8 +183,7 @@ class MultiplexedLink:
     def _fail(self, id: object, cause: str) -> None:
         """Fail the request that an unusable message answers, if we can tell which that is."""
         if type(id) is int and (mailbox := self._mailboxes.get(id)):
-            mailbox.fail(InvalidResponse(cause))
-            self._cancel(id)
+            mailbox.give_up(InvalidResponse(cause))
         else:
             logger.warning("Skipped some output of the server. %s", cause)
 
@@ -192,6 +204,8 @@ class MultiplexedLink:
                 self._answer(message, len(frame))
             elif type(id := self._addressee(message)) is int and id in self._mailboxes:
                 await self._notify(id, message, len(frame))
+            else:
+                self.on_unasked(message, None)
 
     def _answer(self, response: Message, size: int) -> None:
         id = response.id
@@ -205,7 +219,7 @@ class MultiplexedLink:
 
     def _addressee(self, notification: Message) -> object:
         params = notification.params
-        if not isinstance(params, dict):
+        if notification.id is not None or not isinstance(params, dict):
             return None
         if notification.method == methods.PROGRESS:
             return params.get(meta.PROGRESS_TOKEN)
@@ -227,16 +241,4 @@ class MultiplexedLink:
                 self._pause.relative_deadline = _PATIENCE_SECONDS
             await mailbox.has_room()
             return
-        mailbox.merge(_identity)
-        if mailbox.full:
-            limit = self._limits.max_pending_events
-            self._fail(
-                id, over_limit("The caller is too slow", "max_pending_events", limit).message
-            )
-
-
-def _identity(notification: Message) -> object:
-    """Later progress supersedes earlier, and a repeated event itself. Log lines all differ."""
-    if notification.method == methods.PROGRESS:
-        return methods.PROGRESS
-    return id(notification) if notification.method == methods.LOG else encode(notification)
+        mailbox.shed_load()

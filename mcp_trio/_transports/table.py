@@ -36,7 +36,7 @@ Servable: TypeAlias = str | Endpoint | Transport | ByteStream
 Target: TypeAlias = Union[str, "Server", "Connector", ByteStream]
 
 _LINK_MODULES: dict[type[Endpoint], str] = {
-    Http: ".http.link",
+    Http: ".legacy.eras",
     WebSocket: ".websocket.link",
     Grpc: ".grpc.link",
     Unix: ".unix",

@@ -64,7 +64,7 @@ class HttpService:
         if endpoint.legacy:
             from ..legacy.http_sessions import HttpSessions
 
-            self.sessions = HttpSessions(engine, nursery)
+            self.sessions = HttpSessions(engine)
             self.methods += ("GET", "DELETE")
 
 
@@ -90,7 +90,7 @@ class Exchange:
 
     __slots__ = (
         *("_body", "_handle", "_responder", "_service", "_streaming"),
-        *("extra_headers", "head", "peer", "stage"),
+        *("extra_headers", "head", "may_go_unanswered", "peer", "stage"),
     )
 
     peer: Peer
@@ -100,6 +100,8 @@ class Exchange:
         self.head = head
         self.stage = Stage.VERIFYING
         self.extra_headers: Headers = ()
+        self.may_go_unanswered = False
+        """An older client that cancels a request, or batches notifications, is owed nothing."""
         self._responder = responder
         self._body: Accumulator | None = None
         self._handle: Handle | None = None
@@ -152,17 +154,19 @@ class Exchange:
         if self._body is None:
             return
         frame, self._body, self.stage = self._body.take(), None, Stage.RUNNING
-        sessions, request = self._service.sessions, None
+        sessions, headers, request = self._service.sessions, self.head.headers, None
         try:
             try:
                 request = Request(frame)
             except BadMessage:
-                if not (sessions and "mcp-session-id" in self.head.headers):
+                if sessions is None:
                     raise
-            if sessions and (request is None or is_handshake_era(request, self.head.headers)):
-                self._handle = sessions.serve(self, frame)
-            elif request is not None:
-                self._start(request)
+            if sessions and (self.head.method != "POST" or is_handshake_era(request, headers)):
+                self._hold(sessions.serve(self, frame))
+            else:
+                self._start(request or Request(frame))
+        except Refusal as refused:
+            self.respond(refused.response)
         except RpcError as error:
             id = error.id if isinstance(error, BadMessage) else request.id if request else None
             self.finish(encode_error(id, error), error)
@@ -203,6 +207,8 @@ class Exchange:
             if self.stage is not Stage.DONE:
                 self._end()
                 self._responder.end_stream()
+        elif frame is None and self.may_go_unanswered and not self._service.engine.draining:
+            self.respond(Response(202))
         elif frame is None:
             self.respond(Response(503, (_RETRY_SOON,)))
         elif error is None:
@@ -241,7 +247,9 @@ class Exchange:
         if request.method == "initialize" and (error := handshake_refusal(request)):
             raise error
         check_headers(self.head.headers, request, engine.header_parameters(request))
-        handle = engine.start(request, self.peer, self)
+        self._hold(engine.start(request, self.peer, self))
+
+    def _hold(self, handle: Handle | None) -> None:
         if self.stage is Stage.RUNNING:
             self._handle = handle
 

@@ -13,9 +13,10 @@ logger = logging.getLogger("mcp_trio.server")
 _ADVICE = "To serve clients that open with initialize, give the endpoint legacy=True (--legacy)."
 
 
-def is_handshake_era(request: Request, headers: Mapping[str, str] | None = None) -> bool:
+def is_handshake_era(request: Request | None, headers: Mapping[str, str] | None = None) -> bool:
     """Any sign of today's revision counts, so that nothing skips its checks by posing as older."""
-    if request.meta and (meta.VERSION in request.meta or meta.CLIENT_CAPABILITIES in request.meta):
+    sent = request.meta if request else None
+    if sent and (meta.VERSION in sent or meta.CLIENT_CAPABILITIES in sent):
         return False
     return not headers or headers.get("mcp-protocol-version", "") < PROTOCOL_VERSION
 
