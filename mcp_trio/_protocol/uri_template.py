@@ -267,7 +267,7 @@ class TemplateIndex(Generic[T]):
         word = min(_whole_words(template), key=lambda w: len(self._shelves.get(w, ())), default="")
         greedy = sum("/" not in step.stops for step in template._steps if step.name)
         rank = (-sum(map(len, template._literals)), greedy, next(self._order))
-        longest = max(template._literals, key=len, default="")
+        longest = max(re.split("[?&]", "?".join(template._literals)), key=len)
         self._shelves.setdefault(word, {})[template.text] = _Entry(rank, longest, template, value)
         self._words[template.text] = word
 

@@ -5,6 +5,7 @@ from .forms import Form
 from .metadata import Header
 from .output import ToolOutput
 from .problems import InvalidArguments
+from .repair import Repair
 from .signature import Signature
 
-__all__ = ["Form", "Header", "InvalidArguments", "Signature", "ToolOutput", "to_json"]
+__all__ = ["Form", "Header", "InvalidArguments", "Repair", "Signature", "ToolOutput", "to_json"]

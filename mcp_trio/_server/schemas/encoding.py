@@ -22,12 +22,14 @@ class NotFinite(ValueError):
 
 def to_json(value: Any) -> bytes:
     """Raises `ValueError` for NaN or an infinity, and `TypeError` for what has no JSON form."""
+    data = b"null"  # until it is known, since the encoder itself may stumble on a NaN
     try:
         data = encode(value)
     except TypeError:
         data = encode(msgspec.to_builtins(value, enc_hook=_simplify))
-    if b"null" in data and _may_be_non_finite(value):
-        _refuse_non_finite(msgspec.to_builtins(value, enc_hook=_expose_floats), ["result"])
+    finally:
+        if b"null" in data and _may_be_non_finite(value):
+            _refuse_non_finite(msgspec.to_builtins(value, enc_hook=_expose_floats), ["result"])
     return data
 
 

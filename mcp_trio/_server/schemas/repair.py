@@ -128,17 +128,20 @@ class Repair:
 
     def _options_of(self, schema: JsonObject) -> _Options:
         if (options := self._options.get(id(schema))) is None:
-            options = self._options[id(schema)] = _Options(self._flattened(schema, ()))
+            options = self._options[id(schema)] = _Options(self._flattened(schema, set()))
         return options
 
-    def _flattened(self, schema: Any, followed: tuple[str, ...]) -> list[JsonObject]:
+    def _flattened(self, schema: Any, followed: set[str]) -> list[JsonObject]:
         if not isinstance(schema, dict):
             return [{}] if schema else []
         if "type" in schema:
             return [schema]
-        if (reference := schema.get("$ref")) and reference not in followed:
+        if reference := schema.get("$ref"):
+            if reference in followed:
+                return []
+            followed.add(reference)
             target = resolve_pointer(self._root, reference)
-            return self._flattened(True if target is None else target, (*followed, reference))
+            return self._flattened(True if target is None else target, followed)
         if members := schema.get("anyOf") or schema.get("oneOf"):
             return [each for member in members for each in self._flattened(member, followed)]
         return [schema]

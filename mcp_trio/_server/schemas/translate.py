@@ -259,6 +259,14 @@ class Translator:
         from .pydantic_types import pydantic_shape
 
         shape, definitions = pydantic_shape(annotation, output=self._output)
+        name = _definition_name(getattr(annotation, "__name__", ""))
+        if (
+            isinstance(annotation, type)
+            and "properties" in shape.schema
+            and name not in definitions
+        ):
+            definitions[name] = shape.schema
+            shape = shape._replace(schema={"$ref": DEFINITIONS + name})
         same = all(self.definitions.get(name, new) == new for name, new in definitions.items())
         names = {name: name if same else self._reserve(name)[0] for name in definitions}
         for name, definition in definitions.items():
@@ -267,11 +275,15 @@ class Translator:
 
     def _reserve(self, wanted: str) -> tuple[str, JsonObject]:
         """An unused name for a definition, and a reference to it."""
-        wanted = re.sub(r"[^\w.-]", "_", wanted, flags=re.ASCII)
+        wanted = _definition_name(wanted)
         names = (f"{wanted}{count if count > 1 else ''}" for count in itertools.count(1))
         name = next(name for name in names if name not in self.definitions)
         self.definitions[name] = {}
         return name, {"$ref": DEFINITIONS + name}
+
+
+def _definition_name(name: str) -> str:
+    return re.sub(r"[^\w.-]", "_", name, flags=re.ASCII)
 
 
 def _is_pydantic(kind: Any) -> bool:
