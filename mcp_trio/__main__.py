@@ -1,0 +1,5 @@
+"""`python -m mcp_trio` is the `mcp-trio` command."""
+
+from ._cli import main
+
+main()
