@@ -113,8 +113,9 @@ class Gate:
 
         resource = self._settings.url or _default_resource(self._settings.verifier, url)
         origin, path = origin_and_path(resource)
-        self._urls = {canonical(resource), canonical(url)}
-        self._metadata_url = origin + RESOURCE_METADATA_PATH + path
+        # What a client may take our URL to be. One that speaks gRPC knows no path.
+        self._urls = {origin + path, canonical(url), origin + origin_and_path(url)[1]}
+        self.metadata_url = origin + RESOURCE_METADATA_PATH + path
         self._metadata_paths = {RESOURCE_METADATA_PATH + origin_and_path(u)[1] for u in self._urls}
         self._document = self._describe(resource)
 
@@ -252,7 +253,7 @@ class Gate:
                 "error": code,
                 "error_description": code and reason[:200],
                 "scope": " ".join(scopes or self._settings.scopes),
-                "resource_metadata": self._document and self._metadata_url,
+                "resource_metadata": self._document and self.metadata_url,
                 "algs": self._dpop and scheme == "DPoP" and " ".join(self._dpop.algorithms),
             }
             pairs = (f'{k}="{_NOT_QUOTABLE.sub("?", str(v))}"' for k, v in parameters.items() if v)

@@ -70,7 +70,8 @@ def _covers(resource: str, origin: str, path: str) -> bool:
         its_origin, its_path = origin_and_path(resource)
     except ValueError:
         return False
-    return its_origin == origin and f"{path}/".startswith(f"{its_path}/")
+    # A gRPC address has no path, and stands for whatever is served at its origin.
+    return its_origin == origin and (not path or f"{path}/".startswith(f"{its_path}/"))
 
 
 async def discover_issuer(fetcher: Fetcher, issuer: str) -> IssuerMetadata:

@@ -186,7 +186,7 @@ class Session:
                         await self._refresh(authority, stored, records, key)
                         return "refreshed"
                     except AuthError as error:
-                        if error.http_status not in (400, 401, 403):
+                        if not _is_refusal(error):
                             raise  # An outage is no reason to sign in again.
                         if error.error == "invalid_client":
                             registration = None
@@ -294,6 +294,12 @@ class _Attempt:
         if how:
             self._renewals.append(how)
         return how is not None
+
+
+def _is_refusal(error: AuthError) -> bool:
+    """Whether the issuer itself said no, which a gateway's 403 page does not show."""
+    status = error.http_status
+    return status in (400, 401) or (status in (200, 403) and error.error is not None)
 
 
 def _load(records: dict[str, Any], key: str) -> Tokens | None:

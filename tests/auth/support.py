@@ -1,6 +1,7 @@
 """Ways to call a protected server: with our client, and without it."""
 
 import json
+from contextlib import asynccontextmanager
 from urllib.parse import urlsplit
 
 import h2.config
@@ -9,6 +10,7 @@ import trio
 import trio_websocket
 
 from mcp_trio import connect
+from mcp_trio._nursery import open_background
 from mcp_trio.auth import ClientCredentials
 from tests.auth.provider import CLIENT_ID, CLIENT_SECRET, Reply, http
 
@@ -63,9 +65,19 @@ async def raw_call(url, headers, tool="whoami"):
             return await _over_grpc(url, path, headers, _field(2, _field(1, tool.encode())))
 
 
-def open_websocket(url, headers):
-    encoded = [(name.encode(), value.encode()) for name, value in headers]
-    return trio_websocket.open_websocket_url(url, subprotocols=["mcp"], extra_headers=encoded)
+@asynccontextmanager
+async def open_websocket(url, headers):
+    """The library's own opener leaves the socket open when the handshake is refused."""
+    address = urlsplit(url)
+    options = {
+        "subprotocols": ["mcp"],
+        "extra_headers": [(name.encode(), value.encode()) for name, value in headers],
+    }
+    async with await trio.open_tcp_stream("127.0.0.1", address.port) as stream:
+        async with open_background() as nursery:
+            yield await trio_websocket.wrap_client_stream(
+                nursery, stream, address.netloc, address.path, **options
+            )
 
 
 async def _over_websocket(url, headers, call):

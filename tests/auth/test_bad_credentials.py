@@ -51,6 +51,7 @@ async def test_no_bad_credential_reaches_a_handler(provider, protect, ran, schem
         "another scheme": ([("authorization", "Basic YTpi")], MALFORMED),
         "duplicated header": (bearer(good) * 2, MALFORMED),
         "not a JWT": (bearer("a.b.c"), BAD_TOKEN),
+        "deeply nested": (bearer(f"{base64url(b'[' * 9000)}.e30.e30"), BAD_TOKEN),
         "expired": (bearer(token(exp=time.time() - 1)), BAD_TOKEN),
         "no exp": (bearer(token(exp=None)), BAD_TOKEN),
         "wrong audience": (bearer(token(aud="other")), BAD_TOKEN),
@@ -72,6 +73,10 @@ async def test_no_bad_credential_reaches_a_handler(provider, protect, ran, schem
         "forged proof": (proved(bound, new_key(), header={"jwk": public_jwk(key)}), BAD_PROOF),
         "proof with a private key": (proved(bound, header={"jwk": private}), BAD_PROOF),
         "proof with a broken key": (proved(bound, header={"jwk": {"kty": "EC"}}), BAD_PROOF),
+        "deeply nested proof": (
+            [used[0], ("dpop", f"{base64url(b'[' * 9000)}.e30.e30")],
+            BAD_PROOF,
+        ),
         "proof of another type": (proved(bound, header={"typ": "JWT"}), BAD_PROOF),
         "proof for another method": (proved(bound, method="PUT"), BAD_PROOF),
         "proof for another URL": (proved(bound, url=f"{url}/other"), BAD_PROOF),
@@ -90,3 +95,19 @@ async def test_no_bad_credential_reaches_a_handler(provider, protect, ran, schem
         assert "eyJ" not in repr(reply), name
         assert not ran, name
     assert "eyJ" not in caplog.text
+
+
+async def test_no_odd_value_in_a_proof_is_mistaken_for_an_outage(provider, protect, ran):
+    url, key = await protect(dpop=Dpop()), new_key()
+    token = provider.token(cnf={"jkt": thumbprint(public_jwk(key))})
+    for odd in 5, 10**400, float("nan"), True, "", "\ud800", "http://[", [[]], {"a": {}}:
+        proofs = [proof(key, "POST", url, token, header={"jwk": odd})]
+        for name in "kty", "crv", "x", "alg", "use":
+            proofs.append(proof(key, "POST", url, token, {"jwk": public_jwk(key) | {name: odd}}))
+        proofs += [
+            proof(key, "POST", url, token, **{name: odd}) for name in ("htm", "htu", "iat", "ath")
+        ]
+        for made in proofs:
+            reply = await raw_call(url, [("authorization", f"DPoP {token}"), ("dpop", made)])
+            assert 'error="invalid_dpop_proof"' in reply.headers["www-authenticate"], odd
+    assert not ran

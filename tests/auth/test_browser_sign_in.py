@@ -63,9 +63,7 @@ async def test_a_web_application_hands_back_the_redirect_itself(provider, protec
     assert registrations(provider)[0]["application_type"] == "web"
 
 
-async def test_the_persons_time_is_not_counted_against_any_waiting_call(provider, protect):
-    clock = trio.lowlevel.current_clock()
-
+async def test_the_persons_time_is_not_counted_against_any_waiting_call(provider, protect, clock):
     async def slowly(url):
         await trio.testing.wait_all_tasks_blocked(0.1)
         clock.jump(200)

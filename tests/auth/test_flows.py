@@ -1,12 +1,13 @@
 import contextlib
 import logging
+import socket
 from functools import partial
 from urllib.parse import urlsplit
 
 import pytest
 import trio
 
-from mcp_trio import CacheHint, McpError, Proxy, connect
+from mcp_trio import CacheHint, Grpc, Http, McpError, Proxy, WebSocket, connect
 from mcp_trio.auth import (
     AuthError,
     BrowserSignIn,
@@ -142,6 +143,22 @@ async def test_a_flow_uses_dpop_when_the_server_insists(provider, protect, ran, 
         await client.call_tool("whoami")
         await client.call_tool("whoami")
     assert [list(principal.claims["cnf"]) for principal in ran] == [["jkt"]] * 2
+    assert len(provider.grants) == 1
+
+
+async def test_one_token_serves_every_transport_on_a_port(provider, server, nursery):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        origin = f"127.0.0.1:{probe.getsockname()[1]}"
+    verifier = JwtVerifier(provider.issuer, provider.AUDIENCE)
+    auth = ResourceServer(verifier, url=f"http://{origin}/mcp", dpop=Dpop(required=True))
+    running = await nursery.start(
+        server.serve,
+        Http(f"http://{origin}/mcp", auth=auth),
+        WebSocket(f"ws://{origin}/mcp", auth=auth),
+        Grpc(f"grpc://{origin}", auth=auth),
+    )
+    flow = machine(provider)
+    assert [await whoami(url, flow) for url in running.urls] == ["user-1"] * 3
     assert len(provider.grants) == 1
 
 

@@ -76,6 +76,19 @@ async def test_what_the_issuer_forgot_is_obtained_again(
     assert (len(provider.sign_ins), provider.count("/register")) == (2, registrations)
 
 
+@pytest.mark.parametrize("status", [403, 429, 503])
+async def test_an_outage_signs_nobody_out(provider, protect, program, skip_time, status):
+    await whoami(url := await protect(), program())
+    skip_time(4000)
+    working = dict(provider.routes)
+    provider.routes["/tenant/token"] = (status, b"<h1>Not now</h1>", {})
+    with pytest.raises(AuthError, match=str(status)):
+        await whoami(url, program())
+    provider.routes = working
+    await whoami(url, program())
+    assert provider.grant_types == ["authorization_code", "refresh_token"]
+
+
 async def test_each_server_has_a_token_of_its_own(provider, protect, program):
     urls = [await protect(), await protect()]
     for url in urls * 2:
