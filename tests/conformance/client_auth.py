@@ -1,12 +1,5 @@
 """The flow that the client uses in each of the suite's authorization scenarios."""
 
-import json
-import os
-import sys
-
-import trio
-
-from mcp_trio import connect
 from mcp_trio.auth import BrowserSignIn, ClientCredentials, EnterpriseSignIn, WorkloadIdentity
 from tests.auth.provider import http
 
@@ -41,14 +34,3 @@ async def flow_for(scenario, url, context):
             return BrowserSignIn(client_metadata_url=CLIENT_METADATA_URL, open_browser=browser)
         case name:
             return BrowserSignIn(**client, dpop=name.startswith("dpop"), open_browser=browser)
-
-
-async def run(scenario, url, context):
-    async with connect(url, auth=await flow_for(scenario, url, context)) as client:
-        await client.list_tools()
-        await client.call_tool("test-tool")
-
-
-if __name__ == "__main__":
-    context = json.loads(os.environ.get("MCP_CONFORMANCE_CONTEXT", "{}"))
-    trio.run(run, os.environ["MCP_CONFORMANCE_SCENARIO"], sys.argv[-1], context)
