@@ -50,6 +50,8 @@ class Command:
             raise ValueError("Command needs a program to run")
         if max_restarts < 0:
             raise ValueError(f"max_restarts must not be negative, and is {max_restarts}")
+        if stderr is not None and not hasattr(stderr, "write"):
+            raise TypeError('stderr= takes a text file; open(os.devnull, "w") silences the child')
         self.argv = [os.fspath(argument) for argument in argv]
         self.env = dict(env or {})
         self.cwd = cwd

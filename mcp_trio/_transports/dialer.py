@@ -22,6 +22,9 @@ _Destination = tuple[socket.AddressFamily, Any]
 
 # How long one address has to itself before the next is tried beside it (RFC 8305).
 _HEAD_START = 0.25
+# A listen stream has no timeout, so the kernel must notice a peer that has vanished: in 2 minutes.
+# macOS calls the first of these TCP_KEEPALIVE.
+_KEEPALIVE = {"TCP_KEEPIDLE": 60, "TCP_KEEPALIVE": 60, "TCP_KEEPINTVL": 15, "TCP_KEEPCNT": 4}
 
 
 class Dialer:
@@ -112,6 +115,13 @@ async def _resolve(host: str, port: int) -> list[_Destination]:
     return destinations
 
 
+def _probe_when_quiet(unconnected: trio.socket.SocketType) -> None:
+    unconnected.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, True)
+    for name, value in _KEEPALIVE.items():
+        if hasattr(socket, name):
+            unconnected.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+
+
 async def _connect_to_any(destinations: list[_Destination]) -> SocketStream:
     connected: list[SocketStream] = []
     errors: list[OSError] = []
@@ -120,6 +130,7 @@ async def _connect_to_any(destinations: list[_Destination]) -> SocketStream:
         family, address = destination
         try:
             with trio.socket.socket(family, socket.SOCK_STREAM) as attempted:
+                _probe_when_quiet(attempted)
                 await attempted.connect(address)
                 connected.append(SocketStream(socket.socket(fileno=attempted.detach())))
             nursery.cancel_scope.cancel()

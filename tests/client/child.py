@@ -50,7 +50,10 @@ lingers = False
 for line in sys.stdin:
     request = json.loads(line)
     id, params = request.get("id"), request["params"]
-    if request["method"] == "subscriptions/listen":
+    if request["method"] == "server/discover":
+        about = {"supportedVersions": ["2026-07-28"], "capabilities": {}}
+        write(id=id, result={"resultType": "complete", **about})
+    elif request["method"] == "subscriptions/listen":
         stamp = {"io.modelcontextprotocol/subscriptionId": id}
         granted = {"notifications": params["notifications"], "_meta": stamp}
         write(method="notifications/subscriptions/acknowledged", params=granted)

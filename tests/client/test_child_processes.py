@@ -20,7 +20,7 @@ from tests.client.scripted import leaves_no_task
 CHILD = [sys.executable, "-S", Path(__file__).with_name("child.py")]
 HURRIED = Limits(shutdown_grace=0.2)
 # Long enough that a test which had to wait for it would fail.
-PATIENT = Limits(shutdown_grace=1000)
+PATIENT = Limits(shutdown_grace=200)
 
 
 def is_running(pid):

@@ -215,6 +215,7 @@ async def test_a_cut_fails_the_call_at_once(scripted, stage, reset):
         (b"HTTP/1.1 101 Switching\r\n\r\n", b"x", InvalidResponse, "not HTTP"),
         (JSON_HEAD + b"\r\n", b" ", InvalidResponse, "max_message_bytes"),
         (JSON_HEAD + b"content-length: 2001\r\n\r\n", b"", InvalidResponse, "max_message_bytes"),
+        (JSON_HEAD + b"content-length: %s\r\n\r\n" % (b"9" * 5000), b"", InvalidResponse, "Length"),
         (b"HTTP/1.1 500 Oops\r\n\r\n", b"x", InvalidResponse, "status 500"),
         (EVENTS_HEAD, b"junk\r\n", InvalidResponse, "not HTTP"),
         (EVENTS_HEAD, b"0", InvalidResponse, "max_head_bytes"),
@@ -223,6 +224,7 @@ async def test_a_cut_fails_the_call_at_once(scripted, stage, reset):
         (EVENTS_HEAD, chunk(b": keepalive\n\n"), RequestTimeout, None),
         (EVENTS_HEAD, chunk(b'data: {"jsonrpc":"2.0","method":"x"}\n\n'), RequestTimeout, None),
     ],
+    ids=lambda value: repr(value[-30:]) if isinstance(value, bytes) else None,
 )
 async def test_junk_and_endless_data_end_in_one_error(scripted, start, piece, error, message):
     async def script(request):

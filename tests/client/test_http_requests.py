@@ -4,7 +4,7 @@ import pytest
 import trio
 
 from mcp_trio import ConnectionLost, Diagnostics, InvalidResponse, RpcError, connect
-from tests.client.scripted import EVENTS_HEAD, answer, calls_only, eventually, tool, tools_page
+from tests.client.scripted import EVENTS_HEAD, answer, calls_only, tool, tools_page
 
 VERSION = "2026-07-28"
 ROUTED = tool(
@@ -139,15 +139,7 @@ async def test_a_bad_url_is_refused_at_once(url):
     assert "secret" not in str(caught.value)
 
 
-async def in_events(request):
-    await request.send(EVENTS_HEAD)
-    await request.events(request.response())
-    await trio.sleep(0.01)
-    await request.chunk(b"")
-    request.finished = True
-
-
-async def test_idle_connections_are_used_again(scripted):
+async def test_idle_connections_are_used_again(scripted, mock_clock):
     server = await scripted()
     async with connect(server.url) as client:
         for _ in range(3):
@@ -158,13 +150,27 @@ async def test_idle_connections_are_used_again(scripted):
     assert len(server.streams) <= 4
 
 
-async def test_a_connection_is_used_again_after_events_that_end_late(scripted):
-    server = await scripted(in_events)
+async def test_connections_are_used_again_after_events_that_end_late(scripted, mock_clock):
+    async def end_only_the_previous_stream(request):
+        for previous in server.requests[-2:-1]:
+            await previous.chunk(b"")
+        await request.send(EVENTS_HEAD)
+        await request.events(request.response())
+
+    server = await scripted(end_only_the_previous_stream)
     async with connect(server.url) as client:
-        for _ in range(3):
+        for _ in range(6):
             await client.call_tool("work")
-            await eventually(lambda: hasattr(server.requests[-1], "finished"))
-    assert len(server.streams) == 1
+    assert len(server.streams) == 2
+
+
+async def test_a_connection_that_servers_may_be_about_to_close_is_not_used(scripted, mock_clock):
+    server = await scripted()
+    async with connect(server.url) as client:
+        for idle, connections in (0, 1), (3.5, 1), (4.5, 2):
+            mock_clock.jump(idle)
+            await client.call_tool("work")
+            assert len(server.streams) == connections
 
 
 @pytest.mark.parametrize("last_words", [None, b"HTTP/1.1 408 Timeout\r\ncontent-length: 0\r\n\r\n"])

@@ -36,6 +36,10 @@ class Connection:
         return self._h11.trailing_data[0]
 
     @property
+    def in_body(self) -> bool:
+        return self._h11.their_state is h11.SEND_BODY
+
+    @property
     def may_be_reused(self) -> bool:
         return self._h11.our_state is h11.DONE and not self._at_eof
 
@@ -100,7 +104,7 @@ class Connection:
 
     async def receive_body(self) -> bytes:
         """The next piece of the reply's body, or nothing at its end."""
-        while self._h11.their_state is h11.SEND_BODY:
+        while self.in_body:
             event = self._next_event()
             if type(event) is h11.Data:
                 return bytes(event.data)
@@ -109,13 +113,15 @@ class Connection:
         return b""
 
     def revive(self) -> bool:
-        """Get ready for another request, unless the peer has closed or has more to say."""
+        """Get ready for another request, unless the peer has closed or has more to say.
+
+        If only the end of the last body is missing, `in_body` stays set, and a later try may work.
+        """
         machine = self._h11
         try:
             if (data := self._stream.receive_nowait()) is not None:
                 machine.receive_data(data)
-            # A stream of events is let go at its last one, perhaps just ahead of its end.
-            while machine.their_state is h11.SEND_BODY:
+            while self.in_body:
                 if machine.next_event() is h11.NEED_DATA:
                     return False
             if data and self._stream.receive_nowait() is not None:
@@ -142,6 +148,8 @@ class Connection:
     def _next_event(self) -> object:
         try:
             return self._h11.next_event()
+        except ValueError:  # from int(), which h11 gives any run of digits
+            raise InvalidResponse(f"{self.name} sent an impossible Content-Length") from None
         except h11.RemoteProtocolError as error:
             if self._at_eof:
                 when = "in the middle of its reply" if self.received else "with no reply"

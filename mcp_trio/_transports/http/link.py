@@ -128,6 +128,7 @@ class HttpExchange:
             else:
                 raise InvalidResponse(f"The server answered another request, {quoted(message.id)}")
         except TransportError as error:
+            reply.response.close()
             error.http_status = reply.response.status
             if isinstance(error, InvalidResponse):
                 logger.warning("%s", error)

@@ -22,6 +22,8 @@ from .url import Origin, Url
 # Node and uvicorn close an idle connection after 5 s, and a call that crossed the close is lost.
 _MAX_IDLE_SECONDS = 4
 _MAX_IDLE_CONNECTIONS = 128
+# A stream of events is let go at its last one, and many servers write its end a moment later.
+_LATE_END_SECONDS = 0.25
 _FRAMING_HEADERS = ("content-length", "transfer-encoding")
 
 
@@ -169,13 +171,17 @@ class Pool:
         raise ConnectionLost("The client was closed")
 
     def _take_idle(self) -> Connection | None:
-        idle, oldest = self._idle, trio.current_time() - _MAX_IDLE_SECONDS
-        while idle and idle[0].idle_since < oldest:
+        idle, now = self._idle, trio.current_time()
+        while idle and now - idle[0].idle_since > _MAX_IDLE_SECONDS:
             self._discard(idle.popleft())
-        while idle:
-            if (connection := idle.pop()).revive():
+        for index in reversed(range(len(idle))):
+            connection = idle[index]
+            if connection.revive():
+                del idle[index]
                 return connection
-            self._discard(connection)
+            if not connection.in_body or now - connection.idle_since > _LATE_END_SECONDS:
+                del idle[index]
+                self._discard(connection)
         return None
 
     def _keep(self, connection: Connection) -> None:

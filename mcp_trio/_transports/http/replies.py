@@ -21,12 +21,13 @@ _ADVICE = {
 class Reply:
     """Reads one `Response`. `events` is its parser, if it is a stream of events."""
 
-    __slots__ = ("_body", "_parsed", "events", "response")
+    __slots__ = ("_body", "_body_is_read", "_parsed", "events", "response")
 
     def __init__(self, response: Response, max_bytes: int, last_event_id: str = "") -> None:
         self.response = response
         self.events: EventParser | None = None
         self._body: Body | None = None
+        self._body_is_read = False
         self._parsed: Iterator[Event] = iter(())
         media_type = response.media_type
         if media_type == "application/json":
@@ -35,7 +36,7 @@ class Reply:
             self.events = EventParser(max_bytes, last_event_id)
 
     async def next_message(self) -> Message | None:
-        """The next message, or `None` at the end of the stream. Cancelling this loses nothing."""
+        """The next message, or `None` at the end of the reply. Cancelling this loses nothing."""
         if self.events:
             while True:
                 for event in self._parsed:
@@ -46,9 +47,11 @@ class Reply:
                     return None
                 self._parsed = self.events.feed(data)
         if self._body:
-            message = self._decode(await self._body.read())
-            self._body = None
-            return message
+            if self._body_is_read:
+                return None
+            frame = await self._body.read()
+            self._body_is_read = True
+            return self._decode(frame)
         raise self.not_json_rpc()
 
     def not_json_rpc(self, cause: str = "") -> InvalidResponse:

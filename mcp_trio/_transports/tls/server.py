@@ -71,10 +71,10 @@ class ServerTls:
                 logger.info("Reloaded the TLS certificates")
         return self._context
 
-    def _fingerprint(self) -> list[tuple[int, int, int]] | None:
+    def _fingerprint(self) -> list[tuple[int, ...]] | None:
         try:
             return [
-                (s.st_ino, s.st_size, s.st_ctime_ns + s.st_mtime_ns)
+                (s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns)
                 for s in map(os.stat, self._files)
             ]
         except OSError:
