@@ -1,0 +1,1 @@
+"""The client and the server for programs that do not run on Trio."""

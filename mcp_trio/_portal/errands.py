@@ -1,0 +1,146 @@
+"""Work that another thread has Trio do for it.
+
+An errand posts visits to its caller, and then `None` once it is over. A visit is a callback for the
+caller to run, or a value that it may use until it replies. So callbacks run in the caller's thread
+or task, as they do on Trio. A caller that gives up cancels the errand, and waits for its end.
+"""
+
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from concurrent.futures import Future
+from contextlib import AbstractAsyncContextManager, ExitStack, asynccontextmanager, contextmanager
+from contextvars import ContextVar, copy_context
+from typing import Any
+
+import trio
+from anyio.from_thread import BlockingPortalProvider
+
+from .._nursery import open_background
+from .._protocol.errors import ConnectionLost
+
+# One Trio thread serves all the blocks that are open, and ends with the last. With one each, two
+# blocks on the same `Server` would race.
+_TRIO_THREAD = BlockingPortalProvider("trio")
+
+_current: ContextVar["Errand"] = ContextVar("mcp_trio errand")
+
+Work = Callable[[], Awaitable[Any]]
+
+
+class Portal:
+    """A nursery on the Trio thread, for the errands of one client or server."""
+
+    def __init__(self, nursery: trio.Nursery) -> None:
+        self.nursery = nursery
+        self._token = trio.lowlevel.current_trio_token()
+
+    def run_soon(self, function: Callable[..., object], *arguments: object) -> bool:
+        """Return whether the Trio thread is still there to run it."""
+        try:
+            self._token.run_sync_soon(function, *arguments)
+        except trio.RunFinishedError:
+            return False
+        return True
+
+
+@contextmanager
+def open_portal() -> Iterator[Portal]:
+    if trio.lowlevel.in_trio_task():
+        raise RuntimeError("This is Trio: use mcp_trio.connect and server.serve, with no portal")
+    stack = ExitStack()
+    try:
+        thread = stack.enter_context(_TRIO_THREAD)
+        yield stack.enter_context(thread.wrap_async_context_manager(_hold_portal()))
+    finally:
+        stack.close()  # the caller's exception must not reach a thread that others share
+
+
+@asynccontextmanager
+async def _hold_portal() -> AsyncIterator[Portal]:
+    async with open_background() as nursery:
+        yield Portal(nursery)
+
+
+class Visit:
+    def __init__(self, portal: Portal, subject: Any, arguments: tuple[Any, ...]) -> None:
+        self.subject = subject
+        self.arguments = arguments
+        self.answer: Future[Any] = Future()
+        self.answered = trio.Event()
+        self._portal = portal
+
+    def reply(self, value: object = None, error: Exception | None = None) -> None:
+        if error is None:
+            self.answer.set_result(value)
+        else:
+            self.answer.set_exception(error)
+        self._portal.run_soon(self.answered.set)
+
+
+class Errand:
+    def __init__(self, portal: Portal, work: Work, post: Callable[[Visit | None], object]) -> None:
+        self.outcome: Future[Any] = Future()
+        self._portal = portal
+        self._work = work
+        self._post = post
+        self._scope = trio.CancelScope()
+        self._spawned = False
+
+    def start(self) -> None:
+        """The work sees the caller's context variables, its tracing span among them."""
+        if not self._portal.run_soon(copy_context().run, self._spawn):
+            self._end()
+
+    def cancel(self) -> None:
+        if not self._portal.run_soon(self._cancel):
+            self._end()
+
+    async def visit(self, subject: Any, *arguments: Any) -> Any:
+        visit = Visit(self._portal, subject, arguments)
+        self._post(visit)
+        await visit.answered.wait()
+        return visit.answer.result()
+
+    def _spawn(self) -> None:
+        try:
+            self._portal.nursery.start_soon(self._run, name="mcp_trio errand")
+            self._spawned = True
+        except RuntimeError:  # the nursery has closed
+            self._end()
+
+    def _cancel(self) -> None:
+        self._scope.cancel()
+        if not self._spawned:  # Ctrl-C came before `start` was through
+            self._end()
+
+    async def _run(self) -> None:
+        _current.set(self)
+        try:
+            with self._scope:
+                self.outcome.set_result(await self._work())
+        except Exception as error:
+            self.outcome.set_exception(error)
+        finally:
+            self._end()
+
+    def _end(self) -> None:
+        if not self.outcome.done():
+            self.outcome.set_exception(ConnectionLost("The client is closed"))
+        self._post(None)
+
+
+async def lend(manager: AbstractAsyncContextManager[Any]) -> None:
+    """The work of a block: hold a context manager open while the caller has its value."""
+    async with manager as value:
+        await _current.get().visit(value)
+
+
+def with_callbacks_sent_home(options: dict[str, Any]) -> dict[str, Any]:
+    """The same options, with each `on_*` callback run by whoever made the call that needs it."""
+    return {
+        name: _sent_home(value) if name.startswith("on_") and callable(value) else value
+        for name, value in options.items()
+    }
+
+
+def _sent_home(callback: Callable[..., Any]) -> Callable[..., Awaitable[Any]]:
+    return lambda *arguments: _current.get().visit(callback, *arguments)
