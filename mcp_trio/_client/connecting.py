@@ -39,6 +39,8 @@ class ConnectOptions(TypedDict, total=False):
     """Declared besides, or in place of, those that follow from the callbacks."""
     tasks: bool
     """Whether the server may make tasks of calls. By default it may."""
+    telemetry: Any
+    """A `mcp_trio.otel.Telemetry`, to trace and time each request."""
 
 
 @asynccontextmanager
@@ -52,11 +54,12 @@ async def connect(target: table.Target, **options: Unpack[ConnectOptions]) -> As
         raise TypeError(f"connect has no option {min(unknown)!r}")
     limits = options.get("limits") or Limits()
     headers = {name.lower(): value for name, value in (options.get("headers") or {}).items()}
-    link_options = LinkOptions(
-        limits, options.get("tls"), options.get("auth"), headers, options.get("proxy")
-    )
     answerer = Answerer(options.get("on_elicit"), options.get("on_sample"), options.get("on_roots"))
+    tls, auth, proxy = options.get("tls"), options.get("auth"), options.get("proxy")
+    link_options = LinkOptions(limits, tls, auth, headers, proxy, answerer.answer)
     async with table.open_link(target, link_options) as link:
+        if telemetry := options.get("telemetry"):
+            link = telemetry.wrap_link(link, target)
         requester = Requester(link, limits, _identity(options, answerer), options.get("on_log"))
         try:
             yield Client(requester, answerer)
