@@ -14,6 +14,7 @@ _VERBS = {
     "read": ".read",
     "prompt": ".prompt",
     "listen": ".listen",
+    "bridge": ".bridge",
     "config": ".config",
 }
 

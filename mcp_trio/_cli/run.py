@@ -12,16 +12,22 @@ from .terminal import Failure, is_from_library, log_to_stderr
 @click.command("run")
 @click.argument("app", metavar="APP.py[:NAME]")
 @serving_options
+@click.option("--reload", is_flag=True, help="Restart when a Python file in its folder changes.")
 @click.option(
     "--log-level",
     type=click.Choice(["debug", "info", "warning", "error"], case_sensitive=False),
     default="info",
     help="The least severe of the library's messages to show.",
 )
-def command(app: str, log_level: str, **options: Any) -> None:
+def command(app: str, log_level: str, reload: bool, **options: Any) -> None:
     """Serve a Python file, on stdio or on the addresses given."""
     found, serving = App.require(app), Serving(**options)
     endpoints = serving.endpoints()
+    if reload:
+        from .reload import run_reloading
+
+        run_reloading(found.path, serving.addresses)
+        return
     if "stdio" in serving.addresses:
         from .._transports.stdio import claim_standard_streams
 

@@ -32,6 +32,7 @@ logger = logging.getLogger("mcp_trio.client")
 
 T = TypeVar("T")
 Callback = Callable[[T], Awaitable[object] | object]
+Relay = Callable[[Message], Awaitable[None]]
 
 _OLD_RESOURCE_NOT_FOUND = -32002
 _REPEATABLE = frozenset(
@@ -81,17 +82,22 @@ class Requester:
         for timer in self.waits:
             timer.cancel()
 
-    async def round_trip(self, method: str, params: JsonObject, options: CallOptions) -> Raw:
-        """The result's JSON. A request that is known to be safe is tried a second time."""
+    async def round_trip(
+        self, method: str, params: JsonObject, options: CallOptions, relay: Relay | None = None
+    ) -> Raw:
+        """The result's JSON. A request that is known to be safe is tried a second time.
+
+        A `relay` gets every notification as it came, in place of the callbacks.
+        """
         try:
-            return await self._try(method, params, options)
+            return await self._try(method, params, options, relay)
         except Interrupted:
             if not _is_repeatable(method, params):
                 raise
         except RpcError as error:
             if not offers_our_version(error):
                 raise
-        return await self._try(method, params, options)
+        return await self._try(method, params, options, relay)
 
     def prepare(
         self, method: str, params: JsonObject, options: CallOptions, timer: trio.CancelScope
@@ -124,7 +130,9 @@ class Requester:
             id, method, params, frame, headers, timer, repeatable, diagnostics or Diagnostics()
         )
 
-    async def _try(self, method: str, params: JsonObject, options: CallOptions) -> Raw:
+    async def _try(
+        self, method: str, params: JsonObject, options: CallOptions, relay: Relay | None
+    ) -> Raw:
         timeout = options.get("timeout")
         timeout = self.limits.request_timeout if timeout is None else timeout
         timer = trio.CancelScope(deadline=trio.current_time() + timeout)
@@ -136,7 +144,7 @@ class Requester:
                 await trio.lowlevel.checkpoint_if_cancelled()
                 exchange = await self.link.send(request)
                 while (message := await exchange.receive()).method is not None:
-                    await self._call_back(message, options)
+                    await (relay(message) if relay else self._call_back(message, options))
                 return result_of(message, request)
         finally:
             self.waits.discard(timer)

@@ -77,8 +77,12 @@ class Core:
         self.added_methods: dict[str, Method] = {}
         self.included: list[Core] = []
         self.includers: list[Core] = []
+        self.forward: Method | None = None
+        """Set in a bridge, where another server answers every request, retries included."""
 
         self.lifetime: Lifetime | None = None
+        self.runs = 0
+        """How many lifetimes are open, private ones included."""
         self.budget = Budget(limits.max_buffered_bytes)
         self.threads = trio.CapacityLimiter(limits.max_threads)
         self.waiting_threads = 0
@@ -95,6 +99,8 @@ class Core:
 
     def dispatch(self, call: Call) -> Coroutine[Any, Any, Answer | None]:
         """Answer a call. `None` means that another call has taken over its round."""
+        if self.forward:
+            return self.forward(call)
         state = call.round.request.request_state
         if type(state) is str and state.startswith(PARKED_PREFIX):
             return self.parked.resume(call, state)  # the parked call is still inside middleware

@@ -1,6 +1,7 @@
 import asyncio
 import json
 import logging
+import math
 from contextlib import asynccontextmanager
 from functools import partial
 from urllib.parse import urlsplit
@@ -207,7 +208,7 @@ class Caller:
 
     async def send(self, message):
         self.sent.append(message)
-        await (trio.lowlevel.checkpoint() if self.reads else trio.sleep_forever())
+        await trio.sleep(0 if self.reads else math.inf)
 
 
 async def test_a_quiet_call_gets_keep_alives(autojump_clock):

@@ -1,0 +1,82 @@
+import re
+import sys
+from contextlib import suppress
+
+import pytest
+import trio
+
+from mcp_trio import ConnectionLost, connect
+from tests.cli.old_host import HELLO, old_host
+from tests.processes import listening
+
+RUN = [sys.executable, "-m", "mcp_trio", "run"]
+APP = """
+from mcp_trio import Server
+from words import WORD
+
+server = Server("app")
+server.add_tool(lambda: WORD, name="word")
+"""
+
+
+@pytest.fixture
+def app(tmp_path):
+    (tmp_path / "app.py").write_text(APP)
+    (tmp_path / "words.py").write_text("WORD = 'one'")
+    return tmp_path / "app.py"
+
+
+async def eventually(check):
+    with trio.fail_after(30):
+        while not (value := await check()):  # noqa: ASYNC110 - it happens in another process
+            await trio.sleep(0.02)
+    return value
+
+
+async def test_a_stdio_host_stays_connected_through_an_edit_and_a_syntax_error(app):
+    async def word():
+        return await host.ask("tools/call", name="word")
+
+    async def error():
+        reply = await word()
+        return "SyntaxError" in reply.get("error", {}).get("message", "")
+
+    async with old_host(*RUN, str(app), "--reload") as host:
+        await host.ask("initialize", **HELLO)
+        assert (await word())["result"]["content"][0]["text"] == "one"
+
+        app.with_name("words.py").write_text("WORD = 'two'")
+        assert (await host.receive())["method"] == "notifications/tools/list_changed"
+        assert (await word())["result"]["content"][0]["text"] == "two"
+
+        app.write_text(APP + "def (")
+        await eventually(error)
+
+        app.write_text(APP + "server.add_tool(lambda: 1, name='new')")
+        assert (await host.receive())["method"] == "notifications/tools/list_changed"
+        tools = (await host.ask("tools/list"))["result"]["tools"]
+        assert [tool["name"] for tool in tools] == ["word", "new"]
+
+
+@pytest.mark.parametrize("ending", ["terminate", "kill"])
+async def test_a_network_server_is_replaced_and_leaves_no_orphan(app, ending):
+    async def second_url():
+        return re.findall(r"listening on (\S+)\n", process.read_log())[1:]
+
+    async def word(url):
+        with suppress(ConnectionLost):
+            async with connect(url) as client:
+                return (await client.call_tool("word")).content[0].text
+
+    async def gone():
+        return not await trio.Path(socket).exists()
+
+    socket = app.with_name("s")
+    with listening(*RUN, app, "--reload", "--listen", f"unix://{socket}") as process:
+        assert await word(process.url) == "one"
+        app.with_name("words.py").write_text("WORD = 'two'")
+        assert await eventually(second_url) == [process.url]
+        assert await word(process.url) == "two"
+        getattr(process, ending)()
+        await eventually(gone)
+        assert process.wait(20) == (0 if ending == "terminate" else -9)
