@@ -46,11 +46,16 @@ def listen_unix(endpoint: Unix) -> Iterator[tuple[socket.socket, Speak]]:
             cause = error.strerror or error
             raise OSError(error.errno, f"Cannot listen on {given}: {cause}") from error
         try:
-            yield listener, partial(serve_lines, legacy=endpoint.legacy)
+            yield listener, unix_speaker(endpoint)
         finally:
             with suppress(FileNotFoundError):
                 if os.path.samestat(path.lstat(), ours):
                     path.unlink()
+
+
+def unix_speaker(endpoint: Unix) -> Speak:
+    """What serves each connection. A worker that inherits the socket needs only this."""
+    return partial(serve_lines, legacy=endpoint.legacy)
 
 
 def _checked_path(endpoint: Unix) -> str:

@@ -119,7 +119,7 @@ class WebSocketChannel(Wire):
 
     async def read_into(self, deliver: Deliver) -> None:
         if not self.error:
-            ending = await self.read_messages(self._websocket, lambda frame: deliver((frame,)))
+            ending = await self.read_messages(self._websocket, deliver)
             self.error = self._why_lost(ending)
             self.ended.set()
         raise self.error

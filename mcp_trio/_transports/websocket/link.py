@@ -80,6 +80,11 @@ class _WebSocketLink:
             else:
                 return connection
 
+    def abandon(self, request_state: str) -> None:
+        """Tell a server of the handshake era that its questions will not be answered."""
+        if self._current and (abandon := getattr(self._current.link, "abandon", None)):
+            abandon(request_state)
+
     def close(self) -> None:
         self._closed = True
         for channel in self._channels:

@@ -65,10 +65,11 @@ class WebSocketService:
                 if engine.draining:
                     wire.close(Ending(CloseReason.GOING_AWAY, "The server is shutting down"))
 
-        async def deliver(frame: bytes) -> None:
-            if wire.backed_up:
-                await wire.drained()
-            peer.receive(frame)
+        async def deliver(frames: list[bytes]) -> None:
+            for frame in frames:
+                if wire.backed_up:
+                    await wire.drained()
+                peer.receive(frame)
             if not peer.idle:
                 connection.mark_busy()
 

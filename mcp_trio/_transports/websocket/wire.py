@@ -5,6 +5,7 @@ frame that is over a limit, which it does not survive, and it never waits for th
 writes goes whole into the outbox. Our own frames go there directly, because `send` cannot wait.
 """
 
+import itertools
 import math
 import sys
 from abc import abstractmethod
@@ -23,6 +24,8 @@ from .meter import Ending, Meter
 
 SUBPROTOCOL = "mcp"
 
+# More messages than this at a time would save few writes, and keep the peer waiting.
+_MAX_BATCH = 8
 _CLOSE, _PONG = (bytes([0x80 | opcode]) for opcode in (Opcode.CLOSE, Opcode.PONG))
 
 
@@ -72,23 +75,36 @@ class Wire(trio.abc.Stream):
         self.reading.cancel()
 
     async def read_messages(
-        self, websocket: WebSocketConnection, deliver: Callable[[bytes], Awaitable[object]]
+        self, websocket: WebSocketConnection, deliver: Callable[[list[bytes]], Awaitable[object]]
     ) -> Ending:
         """Pass on messages until the connection ends, and say why it did."""
         try:
             with self.reading:
-                while True:
-                    message = await websocket.get_message()
-                    await deliver(message.encode() if isinstance(message, str) else message)
-        except ConnectionClosed:
-            assert websocket.closed
-            ending = Ending(websocket.closed.code, websocket.closed.reason or "")
-            if ending.code != CloseReason.ABNORMAL_CLOSURE:
-                self.close(ending)  # trio-websocket notices a broken frame, but tells nobody
-                return ending
+                await self._pass_on(websocket, deliver)
         finally:
             self._meter.close()
+        closed = websocket.closed
+        if closed and closed.code != CloseReason.ABNORMAL_CLOSURE:
+            ending = Ending(closed.code, closed.reason or "")
+            self.close(ending)  # trio-websocket notices a broken frame, but tells nobody
+            return ending
         return self.ending or Ending(CloseReason.ABNORMAL_CLOSURE)
+
+    async def _pass_on(
+        self, websocket: WebSocketConnection, deliver: Callable[[list[bytes]], Awaitable[object]]
+    ) -> None:
+        # Messages that came in one read go on together, so that their answers share a write.
+        batch: list[bytes] = []
+        try:
+            for count in itertools.count(1):
+                message = await websocket.get_message()
+                batch.append(message.encode() if isinstance(message, str) else message)
+                del message  # it may be large, and the next may be long in coming
+                if count >= self._meter.messages or len(batch) == _MAX_BATCH:
+                    await deliver(batch)
+                    batch = []
+        except ConnectionClosed:
+            await deliver(batch)
 
     @abstractmethod
     async def receive_handshake(self) -> bytes | None:
