@@ -53,10 +53,13 @@ async def open_channel(
     try:
         async with open_background() as writer:
             channel = WebSocketChannel(stream, writer, dialer.limits)
-            async with open_background() as reader:
-                await channel.upgrade(reader, host, url.target, fields)
-                yield channel
-            await channel.say_goodbye()
+            try:
+                async with open_background() as reader:
+                    await channel.upgrade(reader, host, url.target, fields)
+                    yield channel
+                await channel.say_goodbye()
+            finally:
+                channel.outbox.close()  # or a late cancellation would start a task in `writer`
     except ConnectionRejected as rejection:
         raise _explain(rejection) from None
     except UnicodeError:
@@ -136,7 +139,6 @@ class WebSocketChannel(Wire):
                     pass
         except STREAM_ERRORS:
             pass
-        self.outbox.close()
 
     def _not_an_upgrade(self, fault: str) -> InvalidResponse:
         status_line = quoted(self._reply.partition(b"\r")[0], 80)
