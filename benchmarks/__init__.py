@@ -1,0 +1,1 @@
+"""Benchmarks of mcp_trio beside other MCP libraries. Run `python -m benchmarks --help`."""
