@@ -103,7 +103,7 @@ class Events:
         """The next message, or `None` if the stream had to be opened again."""
         if self._exchange is None:
             await self._open()
-            self._missed += _all_changed(self.granted)
+            self._missed += all_changed(self.granted)
             return None
         wait, waits = trio.CancelScope(), self._requester.waits
         waits.add(wait)
@@ -139,7 +139,7 @@ def _granted_by(first: Message, request: Outgoing) -> types.SubscriptionFilter:
     raise InvalidResponse("The listen stream did not begin with a valid acknowledgement")
 
 
-def _all_changed(granted: types.SubscriptionFilter) -> list[Message]:
+def all_changed(granted: types.SubscriptionFilter) -> list[Message]:
     """Anything may have changed while a stream was down."""
     lists = [Message("2.0", method=method) for method in methods.list_changes(granted)]
     return lists + [

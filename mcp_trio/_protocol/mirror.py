@@ -41,6 +41,11 @@ class HeaderParameter(NamedTuple):
             arguments = arguments.get(key) if isinstance(arguments, dict) else None
         return arguments
 
+    def is_hidden_in(self, arguments: Any) -> bool:
+        """Whether JSON text stands for an object on the way: a handler would see inside it."""
+        ancestors = (HeaderParameter("", self.path[:end]) for end in range(len(self.path)))
+        return any(isinstance(ancestor.value_in(arguments), str) for ancestor in ancestors)
+
 
 def header_parameters(schema: JsonObject) -> list[HeaderParameter]:
     """The annotated arguments of an input schema. `ValueError` says why one is invalid."""
@@ -142,6 +147,9 @@ def _check_parameters(
         sent, value = headers.get(parameter.header), parameter.value_in(arguments)
         if _is_unsafe(value):
             raise RpcError(HEADER_MISMATCH, f"Header mismatch: {_unsafe_integer(parameter)}")
+        if parameter.is_hidden_in(arguments):
+            cause = f"the value for {parameter.header.title()} must be in an object, not in text"
+            raise RpcError(HEADER_MISMATCH, f"Header mismatch: {cause}")
         if not _agrees(sent, value):
             raise _mismatch(parameter.header.title(), sent, value)
 

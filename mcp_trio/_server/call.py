@@ -43,13 +43,14 @@ Answer: TypeAlias = Result | JsonObject | Encoded
 class Round:
     """One request, open until it is finished or cancelled. To a transport it is the `Handle`."""
 
-    __slots__ = ("_opened_at", "call", "engine", "meta", "peer", "reply", "request")
+    __slots__ = ("_opened_at", "call", "engine", "meta", "peer", "received", "reply", "request")
 
     meta: RequestMeta
 
     def __init__(self, engine: Engine, request: Request, peer: Peer, reply: Reply) -> None:
         self.engine = engine
-        self.request = request
+        self.request = self.received = request
+        """Middleware may replace `request`, but `received` stays as the client sent it."""
         self.peer = peer
         self.reply: Reply | None = reply
         self.call: Call | None = None

@@ -6,7 +6,18 @@ import math
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Generic, ParamSpec, TypeVar, Unpack, cast, final, get_args, overload
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Generic,
+    ParamSpec,
+    TypeVar,
+    Unpack,
+    cast,
+    final,
+    get_args,
+    overload,
+)
 
 import trio
 from msgspec import Raw
@@ -31,6 +42,9 @@ from .inquiry import Inquiry
 from .questions import Elicit, Question, Roots, Sample, SamplingOptions
 from .schemas import to_json
 
+if TYPE_CHECKING:
+    from .core import Core
+
 P = ParamSpec("P")
 T = TypeVar("T")
 StateT = TypeVar("StateT", covariant=True)
@@ -51,15 +65,18 @@ class ClientInfo:
 class Context(Generic[StateT]):
     """Given to the parameter of a handler that is annotated with it. It shows no transport."""
 
-    __slots__ = ("_call", "_progress", "request_state", "responses")
+    __slots__ = ("_call", "_home", "_progress", "request_state", "responses")
 
     def __init__(
         self,
         call: Call,
         request_state: Any = None,
         responses: Mapping[str, InputResponse] | None = None,
+        *,
+        home: Core | None = None,
     ) -> None:
         self._call = call
+        self._home = home or call.core
         self._progress = -math.inf
         self.request_state = request_state
         """On a retry after `InputRequired`, the `state` that was sealed into it."""
@@ -69,10 +86,8 @@ class Context(Generic[StateT]):
     @property
     def state(self) -> StateT:
         """What the lifespan yielded."""
-        call = self._call
-        states = call.round.engine.lifetime.states
-        home = call.handler.home if call.handler else call.core
-        return cast(StateT, states.get(home, states.get(call.core)))
+        states = self._call.round.engine.lifetime.states
+        return cast(StateT, states.get(self._home, states.get(self._call.core)))
 
     @property
     def principal(self) -> Principal | None:

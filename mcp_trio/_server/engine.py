@@ -61,7 +61,7 @@ class Engine:
 
     def derive_key(self, purpose: str) -> bytes:
         """A secret that every replica with the same `state_keys=` has too."""
-        return self.core.keys.derive(purpose)[0]
+        return self.core.keys.derive(purpose)[self.core.keys.sealing]
 
     def drain(self) -> None:
         """Begin a graceful shutdown."""

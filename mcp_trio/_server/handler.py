@@ -103,11 +103,11 @@ class Handler:
         call.handler = self
         request, parameter = call.round.request, self.signature.context_parameter
         if self.may_ask and not (request.request_state is request.input_responses is None):
-            context = Context[Any](call, open_state(call), typed_responses(request))
+            context = Context[Any](call, open_state(call), typed_responses(request), home=self.home)
             if parameter:
                 arguments[parameter] = context
         elif parameter:
-            arguments[parameter] = Context(call)
+            arguments[parameter] = Context(call, home=self.home)
         if self.timeout is None:
             return await self._invoke(call, arguments)
         with trio.move_on_after(self.timeout) as call.timer:

@@ -22,8 +22,10 @@ class Keys:
         if secrets is None:
             secrets = os.urandom(32)
         listed = [secrets] if isinstance(secrets, str | bytes) else secrets
-        self._secrets = [key.encode() if isinstance(key, str) else key for key in listed]
-        if min(map(len, self._secrets), default=0) < _MIN_KEY_BYTES:
+        self.sealing = 0
+        """Which secret seals. A shared backend picks the first that every worker has."""
+        self.secrets = [key.encode() if isinstance(key, str) else key for key in listed]
+        if min(map(len, self.secrets), default=0) < _MIN_KEY_BYTES:
             raise ValueError(
                 f"state_keys needs one or more keys of at least {_MIN_KEY_BYTES} bytes, "
                 "such as secrets.token_urlsafe(32)"
@@ -34,14 +36,14 @@ class Keys:
         import hmac  # loads OpenSSL, which most stdio servers never need
 
         label = b"mcp_trio\0" + purpose.encode() + b"\0" + salt
-        return [hmac.digest(secret, label, "sha256") for secret in self._secrets]
+        return [hmac.digest(secret, label, "sha256") for secret in self.secrets]
 
     def seal(self, data: bytes, bound_to: bytes) -> str:
         from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
         salt = os.urandom(_SALT_BYTES)
         return _as_text(
-            salt + AESGCM(self.derive("state", salt)[0]).encrypt(_NONCE, data, bound_to)
+            salt + AESGCM(self.derive("state", salt)[self.sealing]).encrypt(_NONCE, data, bound_to)
         )
 
     def open(self, text: str, bound_to: bytes) -> bytes | None:

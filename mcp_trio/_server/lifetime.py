@@ -48,10 +48,12 @@ class Lifetime:
         lifetime = cls(core)
         if share or core.backend.shared or any(part.lifespan for part in core.parts()):
             core.lifetime = lifetime
+        core.runs += 1
         try:
             async with lifetime._host():
                 yield lifetime
         finally:
+            core.runs -= 1
             if core.lifetime is lifetime:
                 core.lifetime = None
             lifetime._changed.unpark_all()

@@ -41,7 +41,7 @@ def binding(round: Round) -> bytes:
     """What a retry must have in common with the request that it follows."""
     from hashlib import sha256  # loads OpenSSL, which most stdio servers never need
 
-    request = round.request
+    request = round.received
     try:
         arguments = decode(request.arguments or b"{}") or {}
     except DECODE_ERRORS as error:

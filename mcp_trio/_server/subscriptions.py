@@ -119,10 +119,11 @@ class Subscriptions:
             pass
         subscription.end()
 
-    def end_all(self, error: RpcError) -> None:
-        """Tell every listener that it may have missed changes."""
+    def end_all(self, error: RpcError, prefix: str = "") -> None:
+        """Tell every listener to a topic with this prefix that it may have missed changes."""
         for subscription in self._all:
-            subscription.end(error)
+            if any(topic.startswith(prefix) for topic in subscription.topics):
+                subscription.end(error)
 
     def _take_turn(self) -> None:
         if self._deliver_some() and self._token:

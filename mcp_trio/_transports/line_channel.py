@@ -30,7 +30,8 @@ class LineChannel(LineOutput):
                         break
         except STREAM_ERRORS:
             pass
-        self._outbox.close()
+        finally:
+            self._outbox.close()
         raise await self.why_lost()
 
     async def why_lost(self) -> ConnectionLost:

@@ -157,6 +157,8 @@ class MultiplexedLink:
         except TransportError as error:
             # Fail the calls now: closing the channel, a process's above all, can take seconds.
             self._lose(error)
+        finally:
+            self._channel = None
 
     def _lose(self, error: TransportError) -> None:
         self._channel, self._error = None, error

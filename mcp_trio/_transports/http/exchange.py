@@ -15,6 +15,7 @@ from ..._protocol.errors import RpcError, over_limit, quoted
 from ..._protocol.jsonrpc import BadMessage, Request, encode_error
 from ..._protocol.lines import message_too_large
 from ..._protocol.mirror import check_headers
+from ..._server.backend import SESSIONS_NEED_ONE_PROCESS
 from ..._server.engine import Engine
 from ..._server.seam import Handle, Peer
 from ..endpoints import Http
@@ -62,6 +63,8 @@ class HttpService:
         self.sessions: HttpSessions | None = None
         self.methods: tuple[str, ...] = ("POST",)
         if endpoint.legacy:
+            if engine.backend.shared and not engine.core.stateless:
+                raise ValueError(SESSIONS_NEED_ONE_PROCESS)
             from ..legacy.http_sessions import HttpSessions
 
             self.sessions = HttpSessions(engine)

@@ -7,6 +7,7 @@ unasked. The server's own requests become `input_required` results of a call tha
 import dataclasses
 import itertools
 import logging
+import os
 from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Protocol
@@ -201,7 +202,7 @@ class OldLink:
         """Keep a call open while its caller answers, and return the result that asks it to."""
         if len(self._asking) >= self._options.limits.max_parked_calls:
             self.abandon(next(iter(self._asking)))
-        state = f"question{next(self._ids)}"
+        state = os.urandom(16).hex()  # behind a bridge, many callers share this link
         self._asking[state] = (mailbox, message)
         question = _as_question(message)
         assert question is not None
