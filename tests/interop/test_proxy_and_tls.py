@@ -8,7 +8,7 @@ from functools import partial
 import pytest
 import trio
 
-from mcp_trio import ConnectionLost, Http, Proxy, Server, ServerTls, connect
+from mcp_trio import ConnectionLost, Grpc, Http, Proxy, Server, ServerTls, WebSocket, connect
 from tests.tls.authority import CA_PEM, client_tls, pem, server_tls
 
 META = {
@@ -34,8 +34,9 @@ def serve(nursery):
     async def add(a: int, b: int) -> int:
         return a + b
 
-    async def serve(tls):
-        endpoint = Http(f"{'https' if tls else 'http'}://127.0.0.1:0/mcp", tls=tls)
+    async def serve(tls, kind=Http):
+        address = {Http: "http{}://{}/mcp", WebSocket: "ws{}://{}/mcp", Grpc: "grpc{}://{}"}[kind]
+        endpoint = kind(address.format("s" if tls else "", "127.0.0.1:0"), tls=tls)
         return (await nursery.start(server.serve, endpoint)).urls[0]
 
     return serve
@@ -82,9 +83,10 @@ async def curl(url, *options):
 
 
 @pytest.mark.parametrize("secure", [False, True])
-async def test_calls_go_through_a_real_proxy(serve, tinyproxy, secure):
+@pytest.mark.parametrize("kind", [Http, WebSocket, Grpc])
+async def test_calls_go_through_a_real_proxy(serve, tinyproxy, secure, kind):
     address, log = tinyproxy
-    url = await serve(server_tls() if secure else None)
+    url = await serve(server_tls() if secure else None, kind)
     proxy = Proxy(f"http://me:secret@{address}", loopback=True)
     async with connect(url, proxy=proxy, tls=client_tls()) as client:
         for number in range(3):
