@@ -149,12 +149,12 @@ class UriTemplate:
         return name, bool(exploded)
 
     def _match(self, uri: str) -> Values | None:
-        if not uri.startswith(self._prefix):
-            return None
         values: Values = {}
         try:
             if self._query:
                 uri = self._take_query(uri, values)
+            if not uri.startswith(self._prefix):
+                return None
             for step, text in _split(uri[len(self._prefix) :], self._steps):
                 if step.separator:
                     items = text.split(step.separator)

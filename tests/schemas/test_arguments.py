@@ -1,6 +1,7 @@
 """Arguments reach a handler as the types that it declared, or the model is told why not."""
 
 import datetime as dt
+import enum
 import json
 import uuid
 from collections.abc import Mapping, Sequence
@@ -36,6 +37,7 @@ from tests.schemas.models import (
 )
 from tests.schemas.serving import called, received, refusal, taking
 
+Ratio = enum.Enum("Ratio", {"HALF": 0.5, "ALL": 1.0})
 Odd = TypedDict("Odd", {"content-type": str, "__id": int})
 
 
@@ -53,6 +55,8 @@ Odd = TypedDict("Odd", {"content-type": str, "__id": int})
         (dt.timedelta, "PT90S", dt.timedelta(seconds=90)),
         (uuid.UUID, str(uuid.UUID(int=1)), uuid.UUID(int=1)),
         (Decimal, "0.10", Decimal("0.10")),
+        (Ratio, 0.5, Ratio.HALF),
+        (Annotated[list[PointStruct], pydantic.Field(min_length=1)], [{"x": 1}], [PointStruct(1)]),
         (Path, "a/b", Path("a/b")),
         (NewType("Id", int), 1, 1),
         (TypeAliasType("Points", list[Point]), [{"x": 1}], [Point(1)]),
@@ -146,8 +150,10 @@ async def test_text_stays_text_wherever_a_string_is_allowed(annotation, text):
         (Annotated[int, msgspec.Meta(ge=1)], "0", "`x`: Expected `int` >= 1"),
         (Annotated[int | None, msgspec.Meta(ge=1)], 0, ">= 1"),
         (Annotated[list[Point], msgspec.Meta(min_length=1)], [], "length >= 1"),
-        (Annotated[int, pydantic.Field(gt=0)], 0, "`x`: Input should be greater than 0"),
-        (Box[Annotated[str, pydantic.Field(max_length=1)]], {"item": "ab"}, "`x.item`: String"),
+        (Annotated[int, pydantic.Field(gt=0)], 0, "`x`: Expected `int` >= 1"),
+        (Annotated[Decimal, pydantic.Field(gt=0)], "0", "`x`: Input should be greater than 0"),
+        (Decimal, "NaN", "`x`: expected a finite number"),
+        (Box[Annotated[str, pydantic.Field(pattern="^b")]], {"item": "ab"}, "`x.item`: String"),
         (pydantic.HttpUrl, "nowhere", "`x`: Input should be a valid URL"),
     ],
 )

@@ -47,6 +47,7 @@ class Reading(pydantic.BaseModel):
         (set[int], {1}, [1]),
         (Colour, Colour.RED, "red"),
         (Decimal, Decimal("0.10"), "0.10"),
+        (dt.datetime, dt.datetime(2026, 7, 28), "2026-07-28T00:00:00"),
         (list[Path], [Path("a")], ["a"]),
         (dict[str, int], {}, {}),
         (Point, Point(1), {"x": 1, "y": 0}),
@@ -70,7 +71,7 @@ async def test_data_is_structured_content_and_one_json_block(annotation, value, 
     assert [json.loads(block.text) for block in result.content] == [data]
     assert schema["type"] == "object"
     assert "$ref" not in schema
-    assert jsonschema_rs.is_valid(schema, result.structured_content)
+    assert jsonschema_rs.is_valid(schema, result.structured_content, validate_formats=True)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """JSON to values: one strict decoding, and a repair only if that fails."""
 
+import decimal
 from collections.abc import Callable
 from typing import Any
 
@@ -27,7 +28,9 @@ def bind(read: Reader, data: bytes | msgspec.Raw, schema: JsonObject, leniency: 
             raise InvalidArguments(*(repair.problems or error.problems())) from None
     except RecursionError:
         raise InvalidArguments("the values are nested too deeply") from None
-    except (msgspec.DecodeError, UnicodeDecodeError, ArithmeticError) as error:
+    except decimal.InvalidOperation:
+        raise InvalidArguments("a number is out of range") from None
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise InvalidArguments(*Mismatch.from_error(error).problems()) from None
 
 

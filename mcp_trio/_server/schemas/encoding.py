@@ -4,7 +4,7 @@ import math
 import os
 import re
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import msgspec
@@ -26,6 +26,8 @@ def to_json(value: Any) -> bytes:
     try:
         data = encode(value)
     except TypeError:
+        if isinstance(value, Iterator):
+            value = list(value)
         data = encode(msgspec.to_builtins(value, enc_hook=_simplify))
     finally:
         if b"null" in data and _may_be_non_finite(value):
@@ -52,7 +54,7 @@ def _simplify(value: Any) -> Any:
         return dict(value)
     if type(value).__module__.startswith("pydantic"):
         return sys.modules["pydantic"].TypeAdapter(type(value)).dump_python(value, mode="json")
-    if isinstance(value, Iterable):
+    if isinstance(value, Collection):
         return list(value)
     raise TypeError(f"{type(value).__qualname__} has no JSON form")
 

@@ -37,7 +37,7 @@ class Metadata:
     rules: dict[str, Any] = field(default_factory=dict)
     """Arguments for `msgspec.Meta`."""
     validators: list[Any] = field(default_factory=list)
-    """Items that only pydantic can enforce."""
+    """Items in pydantic's terms."""
 
 
 def read_metadata(items: Iterable[object]) -> Metadata:
@@ -54,12 +54,10 @@ def read_metadata(items: Iterable[object]) -> Metadata:
             found.notes |= _given(info, _NOTES)
             if isinstance(info.json_schema_extra, dict):
                 found.notes |= info.json_schema_extra
-            if info.metadata or info.discriminator:
+            found.validators += info.metadata
+            if info.discriminator:
                 pydantic = sys.modules["pydantic"]
-                found.validators += [
-                    *info.metadata,
-                    pydantic.Field(discriminator=info.discriminator),
-                ]
+                found.validators.append(pydantic.Field(discriminator=info.discriminator))
         elif type(item).__module__ == "annotated_types" and (rules := _given(item, _RULES)):
             found.rules |= rules
         elif hasattr(item, "__get_pydantic_core_schema__") or (

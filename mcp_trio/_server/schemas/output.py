@@ -66,8 +66,8 @@ class ToolOutput:
                 blocks = [TextContent(item) if isinstance(item, str) else item for item in value]
                 return self._checked(CallToolResult(blocks))
             if self.schema is None:
-                if type(value) is str:
-                    return CallToolResult([TextContent(value)])
+                if isinstance(value, str):
+                    return CallToolResult([TextContent(str.__str__(value))])  # not a subclass
                 if value is None:
                     return CallToolResult([])
             data = to_json(value)

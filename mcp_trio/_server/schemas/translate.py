@@ -2,8 +2,6 @@
 
 import collections
 import collections.abc as abc
-import datetime
-import decimal
 import enum
 import functools
 import itertools
@@ -12,7 +10,6 @@ import re
 import sys
 import types
 import typing
-import uuid
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -22,27 +19,11 @@ from ...types import JsonObject
 from .docstrings import parse_docstring
 from .encoding import to_plain
 from .metadata import Metadata, read_metadata
-from .publish import DEFINITIONS, json_type, with_references
+from .publish import DEFINITIONS, with_references
 from .records import Field, finish_record, is_record, layout, record_fields, stand_in
+from .scalars import SCALARS, constrained, enum_shape, enumeration, literal, scalar
 from .shape import Shape, construct, finish_items, finish_values, union
 
-_BASE64 = {"type": "string", "contentEncoding": "base64"}
-_SCALARS: dict[Any, JsonObject] = {
-    Any: {},
-    None: {"type": "null"},
-    bool: {"type": "boolean"},
-    int: {"type": "integer"},
-    float: {"type": "number"},
-    str: {"type": "string"},
-    bytes: _BASE64,
-    bytearray: _BASE64,
-    datetime.date: {"type": "string", "format": "date"},
-    datetime.datetime: {"type": "string", "format": "date-time"},
-    datetime.time: {"type": "string", "format": "time"},
-    datetime.timedelta: {"type": "string", "format": "duration"},
-    decimal.Decimal: {"type": "string", "format": "decimal"},
-    uuid.UUID: {"type": "string", "format": "uuid"},
-}
 _ARRAYS: dict[Any, Any] = {
     **dict.fromkeys((list, abc.Sequence, abc.MutableSequence, abc.Collection, abc.Iterable), list),
     **dict.fromkeys((set, abc.Set, abc.MutableSet), set),
@@ -50,15 +31,6 @@ _ARRAYS: dict[Any, Any] = {
     tuple: tuple,
 }
 _MAPPINGS = (dict, abc.Mapping, abc.MutableMapping, collections.OrderedDict)
-_RULE_KEYWORDS = {
-    "gt": "exclusiveMinimum",
-    "ge": "minimum",
-    "lt": "exclusiveMaximum",
-    "le": "maximum",
-    "multiple_of": "multipleOf",
-    "pattern": "pattern",
-}
-_LENGTH_UNITS = {"string": "Length", "array": "Items", "object": "Properties"}
 
 _Bindings = dict[Any, Any]  # type variables to their types
 
@@ -89,10 +61,8 @@ class Translator:
             return self.shape(annotation.__origin__, (*annotation.__metadata__, *metadata))
         if metadata:
             return self._annotated(annotation, read_metadata(metadata))
-        if origin is None and isinstance(annotation, abc.Hashable) and annotation in _SCALARS:
-            # msgspec would take a number for a decimal, which the schema does not allow.
-            as_text = self._output and annotation is decimal.Decimal
-            return Shape(str if as_text else annotation, _SCALARS[annotation])
+        if origin is None and isinstance(annotation, abc.Hashable) and annotation in SCALARS:
+            return scalar(annotation, output=self._output)
         return self._compound(annotation, origin or annotation, typing.get_args(annotation))
 
     def record(
@@ -117,7 +87,7 @@ class Translator:
         required = [field.key for field in fields if field.required]
         config = struct.__struct_config__
         if config.tag is not None:
-            properties = {config.tag_field: _enumeration([config.tag]), **properties}
+            properties = {config.tag_field: enumeration([config.tag]), **properties}
             required.insert(0, config.tag_field)
         schema: JsonObject
         if config.array_like:
@@ -137,8 +107,8 @@ class Translator:
         if kind in (typing.Union, types.UnionType):
             return self._union(annotation, [a for a in arguments if a is not msgspec.UnsetType])
         if kind is Literal:
-            return self._literal(annotation, arguments)
-        if kind is tuple and annotation is not kind and arguments[-1:] != (...,):
+            return literal(annotation)
+        if kind is tuple and annotation not in (tuple, typing.Tuple) and arguments[-1:] != (...,):  # noqa: UP006
             items = [self.shape(argument) for argument in arguments]
             finishes = [item.finish for item in items]
             return Shape(
@@ -154,8 +124,8 @@ class Translator:
             if _is_pydantic(kind):
                 return self._pydantic(annotation)
             if issubclass(kind, enum.Enum):
-                values = dict.fromkeys(member.value for member in kind.__members__.values())
-                return Shape(kind, _enumeration(list(values)) | _description(kind))
+                shape = enum_shape(kind)
+                return shape._replace(schema=shape.schema | _description(kind))
             if is_record(kind):
                 return self._named.get(annotation) or self._class(annotation, kind, arguments)
             if issubclass(kind, pathlib.PurePath):
@@ -176,6 +146,13 @@ class Translator:
     def _annotated(self, annotation: Any, metadata: Metadata) -> Shape:
         members = union_members(annotation)
         if metadata.validators:
+            # Plain bounds need no pydantic, which is slower and does not know every type.
+            if not (plain := read_metadata(metadata.validators)).validators:
+                try:
+                    rules = plain.rules | metadata.rules
+                    return self._annotated(annotation, Metadata(metadata.notes, rules))
+                except (TypeError, ValueError):
+                    pass
             if metadata.rules:
                 metadata.validators.append(sys.modules["pydantic"].Field(**metadata.rules))
             shape = self._pydantic(Annotated[annotation, *metadata.validators])
@@ -185,7 +162,7 @@ class Translator:
             meta = [msgspec.Meta(**metadata.rules)]
             shape = union([self.shape(m, () if m is types.NoneType else meta) for m in members])
         else:
-            shape = _constrained(self.shape(annotation), metadata.rules)
+            shape = constrained(self.shape(annotation), metadata.rules)
         return shape._replace(schema=shape.schema | to_plain(metadata.notes))
 
     def _union(self, annotation: Any, members: list[Any]) -> Shape:
@@ -193,14 +170,6 @@ class Translator:
             return self._pydantic(annotation)  # it picks the closest of several models
         shapes = [self.shape(member) for member in members]
         return union(shapes) if len(shapes) > 1 else shapes[0]
-
-    def _literal(self, annotation: Any, values: tuple[Any, ...]) -> Shape:
-        if not any(isinstance(value, enum.Enum) for value in values):
-            msgspec.json.Decoder(annotation)  # refuses what is not a valid literal
-            return Shape(annotation, _enumeration(list(values)))
-        members = {getattr(value, "value", value): value for value in values}
-        wire = typing.cast(Any, Literal)[*members]
-        return Shape(wire, _enumeration(list(members)), members.get)
 
     def _array(self, kind: Any, item: Shape) -> Shape:
         schema: JsonObject = {"type": "array", "items": item.schema}
@@ -307,21 +276,6 @@ def _substitute(annotation: Any, bindings: _Bindings) -> Any:
     return annotation
 
 
-def _constrained(shape: Shape, rules: dict[str, Any]) -> Shape:
-    meta = msgspec.Meta(**rules)
-    # Only the outer type matters here, and what it contains may be incomplete.
-    outer = shape.wire.__origin__ if hasattr(shape.wire, "__origin__") else shape.wire
-    msgspec.json.Decoder(Annotated[outer, meta])
-    schema = dict(shape.schema)
-    for rule, value in rules.items():
-        if rule in _RULE_KEYWORDS:
-            schema[_RULE_KEYWORDS[rule]] = value
-        elif rule != "tz":
-            length = 4 * -(-value // 3) if "contentEncoding" in schema else value
-            schema[rule[:3] + _LENGTH_UNITS[schema["type"]]] = length
-    return Shape(Annotated[shape.wire, meta], schema, shape.finish)
-
-
 def _property(field: Field, schema: JsonObject, description: str | None) -> JsonObject:
     # A class's own description is about the type; the docstring's is about this use of it.
     if description and ("description" not in schema or isinstance(field.annotation, type)):
@@ -332,11 +286,6 @@ def _property(field: Field, schema: JsonObject, description: str | None) -> Json
         except (TypeError, ValueError):
             pass  # a sentinel, a factory or infinity
     return schema
-
-
-def _enumeration(values: list[Any]) -> JsonObject:
-    kinds = list(dict.fromkeys(map(json_type, values := to_plain(values))))
-    return {"type": kinds[0] if len(kinds) == 1 else kinds, "enum": values}
 
 
 def _fixed_array(items: list[JsonObject], required: int) -> JsonObject:
