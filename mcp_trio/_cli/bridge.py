@@ -29,7 +29,7 @@ def command(**values: Any) -> None:
     endpoints = serving.endpoints()
     if "stdio" in serving.addresses:
         claim_standard_streams()  # a Python file may print while it is imported
-    target, options = destination.resolve()
+    target, options = destination.resolve(browser=True)
     if isinstance(target, Command):
         target.max_restarts = sys.maxsize
     log_to_stderr("info")

@@ -1,6 +1,7 @@
 """What the verbs that use a server share: connecting, showing results, and failing in one line."""
 
 import functools
+import logging
 import os
 import sys
 from collections.abc import Awaitable, Callable
@@ -44,6 +45,7 @@ def uses_server(verb: Callable[..., Awaitable[None]]) -> Callable[..., None]:
             sys.stdout = sys.stderr
             target, options = destination.resolve()
             log_to_stderr("warning")
+            logging.getLogger("mcp_trio.proxy").setLevel(logging.ERROR)  # the failure says it all
             output = Output(results, as_json=as_json)
             try:
                 trio.run(_converse, target, options, output, functools.partial(verb, **values))

@@ -67,8 +67,11 @@ class Destination:
     issuer: str | None
     client_id: str | None
 
-    def resolve(self) -> "tuple[Target, ConnectOptions]":
-        """The arguments for `connect`. A Python file is imported now. Raises `Misuse`."""
+    def resolve(self, *, browser: bool = False) -> "tuple[Target, ConnectOptions]":
+        """The arguments for `connect`. A Python file is imported now. Raises `Misuse`.
+
+        With `browser`, a person may be asked to sign in even though there is no terminal.
+        """
         try:
             options: ConnectOptions = {
                 "limits": Limits(request_timeout=self.timeout),
@@ -79,7 +82,7 @@ class Destination:
             if issubclass(endpoint_class(text), NetworkEndpoint):
                 options["tls"], options["proxy"] = self._tls(), os.environ
                 if "authorization" not in (options["headers"] or ()):
-                    options["auth"] = self._flow()
+                    options["auth"] = self._flow(browser)
         except (ValueError, OSError) as error:
             raise Misuse(str(error)) from None
         return text, options
@@ -91,7 +94,7 @@ class Destination:
 
         return ClientTls(ca=self.ca, cert=self.cert, key=self.key)
 
-    def _flow(self) -> object:
+    def _flow(self, browser: bool) -> object:
         from ..auth import BrowserSignIn, ClientCredentials, FileStore
 
         known: dict[str, Any] = {"issuer": self.issuer, "client_id": self.client_id}
@@ -99,7 +102,7 @@ class Destination:
             raise ValueError("--client-id needs --issuer, the authorization server that knows it")
         if self.client_id and (secret := os.environ.get(_CLIENT_SECRET)):
             return ClientCredentials(client_secret=secret, store=FileStore(), **known)
-        if not (sys.stderr.isatty() or os.environ.get("BROWSER")):
+        if not (browser or sys.stderr.isatty() or os.environ.get("BROWSER")):
             known["open_browser"] = _nobody_can_sign_in
         return BrowserSignIn(store=FileStore(), **known)
 

@@ -1,0 +1,113 @@
+"""`run` and `config`."""
+
+import json
+import subprocess
+import time
+
+import jwt
+import pytest
+import trio
+
+from mcp_trio import Command, McpError, connect
+from tests.auth.provider import http
+from tests.cli.running import APP, MCP_TRIO, cli, environment
+from tests.processes import listening
+from tests.tls.authority import CA_PEM, pem
+
+HTTP = ("--listen", "http://127.0.0.1:0/mcp")
+INITIALIZE = {
+    "protocolVersion": "2025-11-25",
+    "capabilities": {},
+    "clientInfo": {"name": "host", "version": "1"},
+}
+
+
+def serving(*options, **variables):
+    return listening(
+        *MCP_TRIO, "run", APP, *options, env=environment(**variables), stdout=subprocess.DEVNULL
+    )
+
+
+async def test_stdio_carries_only_the_protocol_and_loads_nothing_heavy():
+    request = {"jsonrpc": "2.0", "id": 1, "method": "initialize", "params": INITIALIZE}
+    done = await cli("run", APP, stdin=json.dumps(request).encode(), PYTHONPROFILEIMPORTTIME="1")
+    assert (done.status, json.loads(done.out)["result"]["serverInfo"]["name"]) == (0, "demo")
+    loaded = {line.rpartition("|")[2].strip() for line in done.err.splitlines()}
+    assert "click" in loaded
+    assert not loaded & {"rich", "h11", "httptools", "OpenSSL", "jwt", "jsonschema_rs"}
+
+
+async def test_the_entry_for_a_host_works_from_anywhere(tmp_path):
+    entry = json.loads((await cli("config", APP, "--host", "cursor")).out)["mcpServers"]["demo"]
+    async with connect(Command([entry["command"], *entry["args"]], cwd=tmp_path)) as client:
+        assert (await client.call_tool("add", {"a": 1, "b": 2})).structured_content == {"result": 3}
+
+
+async def test_tls_and_fixed_tokens(tmp_path):
+    (cert := tmp_path / "cert.pem").write_bytes(pem())
+    (ca := tmp_path / "ca.pem").write_bytes(CA_PEM)
+    (tokens := tmp_path / "tokens").write_bytes(
+        b"\xef\xbb\xbf# ours\r\ns3cret ada read\r\nother\r\n"
+    )
+    options = "--listen", "https://127.0.0.1:0", "--tls-cert", cert, "--tokens-file", tokens
+    headers = "-H", "Authorization: Bearer s3cret", "--header", "X-Team: red"
+    with serving(*options) as server:
+        done = await cli("call", server.url, "whoami", "--ca", ca, *headers)
+        assert json.loads(done.out) == ["ada", ["read"], "red"]
+        untrusting = await cli("call", server.url, "whoami", *headers)
+        assert untrusting.status == 1
+        assert "certificate" in untrusting.complaint
+
+
+async def test_jwts_with_a_secret_from_the_environment_and_the_handshake_era():
+    issuer, secret = "https://issuer.example.test", "s" * 32
+    claims = {"iss": issuer, "aud": "demo", "sub": "ada", "exp": time.time() + 600}
+    options = *HTTP, "--jwt-issuer", issuer, "--jwt-audience", "demo", "--legacy"
+    with serving(*options, MCP_TRIO_JWT_SECRET=secret) as server:
+        async with connect(server.url, auth=jwt.encode(claims, secret)) as client:
+            assert (await client.call_tool("whoami")).structured_content["result"][0] == "ada"
+        async with connect(server.url, auth=jwt.encode(claims, "t" * 32)) as client:
+            with pytest.raises(McpError) as raised:
+                await client.call_tool("whoami")
+        assert raised.value.http_status == 401
+        request = {"jsonrpc": "2.0", "id": 1, "method": "initialize", "params": INITIALIZE}
+        headers = [
+            ("authorization", f"Bearer {jwt.encode(claims, secret)}"),
+            ("content-type", "application/json"),
+            ("accept", "application/json, text/event-stream"),
+        ]
+        reply = await http("POST", server.url, headers, json.dumps(request).encode())
+        assert b'"protocolVersion":"2025-11-25"' in reply.body
+
+
+@pytest.mark.parametrize(
+    ("options", "variables", "said"),
+    [
+        (("--listen", "https://127.0.0.1:0"), {}, "--tls-cert"),
+        (("--tokens-file", APP), {}, "only on the network"),
+        (HTTP, {"MCP_TRIO_TOKENS": ""}, "MCP_TRIO_TOKENS is empty"),
+        ((*HTTP, "--jwt-audience", "demo"), {}, "--jwt-issuer"),
+    ],
+)
+async def test_protection_that_would_not_take_effect_is_a_usage_error(options, variables, said):
+    done = await cli("run", APP, *options, **variables)
+    assert done.status == 2
+    assert said in done.complaint
+
+
+async def test_a_busy_port_is_one_line():
+    [listener] = await trio.open_tcp_listeners(0, host="127.0.0.1")
+    async with listener:
+        port = listener.socket.getsockname()[1]
+        done = await cli("run", APP, "--listen", f"http://127.0.0.1:{port}")
+    assert done.status == 1
+    assert str(port) in done.complaint
+
+
+async def test_a_fault_in_the_file_shows_its_own_traceback(tmp_path):
+    (tmp_path / "helper.py").write_text("ZERO = 0\n")
+    (app := tmp_path / "my app.py").write_text("from helper import ZERO\n1 / ZERO\n")
+    done = await cli("run", app)
+    assert done.status == 1
+    assert done.err.count('File "') == 1
+    assert "ZeroDivisionError" in done.err
