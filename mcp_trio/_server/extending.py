@@ -18,6 +18,8 @@ def add_method(
     core: Core, name: str, function: Callable[..., Any], options: HandlerOptions
 ) -> None:
     check_options(options, HandlerOptions)
+    if name in ("", "initialize") or name.startswith("notifications/"):
+        raise ValueError(f"{name!r} cannot name a method: no request of that name is passed on")
     _check_method_free(core, name)
     _register(core, name, partial(_run_method, Handler(core, function, options, may_ask=False)))
 
@@ -26,7 +28,7 @@ def include(core: Core, other: Core, prefix: str) -> None:
     """Include all of `other`, or, if anything clashes, none of it."""
     if core in other.parts():
         raise ValueError(f"{core.info.name} cannot include itself")
-    if core.lifetime and any(part.lifespan for part in other.parts()):
+    if _is_serving(core) and any(part.lifespan for part in other.parts()):
         raise RuntimeError(f"{other.info.name} has a lifespan: include it before serving")
     if prefix[-1:].isalnum():
         prefix += "_"
@@ -41,6 +43,10 @@ def include(core: Core, other: Core, prefix: str) -> None:
         _register(core, name, partial(_run_included, other, method))
     core.included.append(other)
     other.includers.append(core)
+
+
+def _is_serving(core: Core) -> bool:
+    return core.runs > 0 or any(map(_is_serving, core.includers))
 
 
 def _catalogs(core: Core) -> list[Catalog[Any]]:
