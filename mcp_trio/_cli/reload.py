@@ -6,6 +6,7 @@ so it ends when its input does, even if this process is killed.
 """
 
 import importlib.util
+import math
 import os
 import sys
 from collections.abc import AsyncIterator, Sequence
@@ -34,7 +35,7 @@ def run_reloading(app: Path, addresses: Sequence[str]) -> None:
         arguments[1:1] = ["--listen", "stdio"]
     child = Command([sys.executable, "-P", "-m", "mcp_trio", *arguments], env=os.environ)
     reloader = _Reloader(child, app.resolve().parent)
-    bridge = bridge_to(reloader, {"limits": Limits(request_timeout=float("inf"))}, shared=False)
+    bridge = bridge_to(reloader, {"limits": Limits(request_timeout=math.inf)}, shared=False)
     bridge.run("stdio" if on_stdio else _NoTransport())
 
 
@@ -58,10 +59,14 @@ class _Reloader:
 
     @asynccontextmanager
     async def open_link(self, options: LinkOptions) -> AsyncIterator[Link]:
+        closing = trio.Event()  # the watcher's thread cannot be cancelled
         async with open_background() as nursery:
-            nursery.start_soon(self._watch)
+            nursery.start_soon(self._watch, closing)
             nursery.start_soon(self._run_children, options)
-            yield self
+            try:
+                yield self
+            finally:
+                closing.set()
 
     async def send(self, request: Outgoing) -> Exchange:
         while self._link is None or self._outdated.is_set():
@@ -82,7 +87,7 @@ class _Reloader:
                 await self._outdated.wait()
                 self._link = None
 
-    async def _watch(self) -> None:
+    async def _watch(self, closing: trio.Event) -> None:
         # The filter's ignored names count only below the folder, which may itself be inside one.
         is_source = watchfiles.PythonFilter()
         async for changes in watchfiles.awatch(
@@ -90,6 +95,7 @@ class _Reloader:
             watch_filter=lambda change, path: is_source(
                 change, os.path.relpath(path, self._folder)
             ),
+            stop_event=closing,
             ignore_permission_denied=True,
         ):
             paths = sorted(path for _, path in changes)

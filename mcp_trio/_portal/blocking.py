@@ -13,7 +13,7 @@ from .._client.connecting import ConnectOptions, connect
 from .._client.listening import Events
 from .._client.rounds import CallOptions
 from .._client.tasks import TaskHandle
-from .._server.running import Running
+from .._server.running import Statistics
 from .._server.server import Server
 from .._transports.table import Servable, Target
 from .errands import Errand, Portal, Visit, Work, lend, open_portal, with_callbacks_sent_home
@@ -63,9 +63,10 @@ class BlockingServing(Remote):
 
     urls: list[str]
     if TYPE_CHECKING:
-        shutdown = Serving.shutdown
-        statistics = Running.statistics
         wait = _awaited(Serving.wait)
+
+        def shutdown(self) -> None: ...
+        def statistics(self) -> Statistics: ...
 
 
 if TYPE_CHECKING:

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from functools import partial, wraps
-from typing import Any, Protocol, final
+from typing import TYPE_CHECKING, Any, Protocol, final
 
 import trio
 
@@ -39,11 +39,14 @@ class Remote:
     def __dir__(self) -> list[str]:
         return [name for name in dir(self._target) if not name.startswith("_")]
 
-    def __getattr__(self, name: str) -> Any:
+    def _member(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
         member = getattr(self._target, name)
         return wraps(member)(partial(self._invoke, member)) if inspect.ismethod(member) else member
+
+    if not TYPE_CHECKING:  # a checker would take this to mean that every name exists
+        __getattr__ = _member
 
     def _invoke(self, method: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
         work = partial(method, *arguments, **with_callbacks_sent_home(options))

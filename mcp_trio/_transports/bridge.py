@@ -18,7 +18,7 @@ import trio
 from .._client.client import Client
 from .._client.connecting import ConnectOptions, connect
 from .._client.link import Interrupted
-from .._client.listening import _all_changed
+from .._client.listening import all_changed
 from .._client.rounds import CallOptions, decode_result
 from .._protocol import meta, methods
 from .._protocol.capabilities import require_capabilities
@@ -57,7 +57,8 @@ def bridge_to(target: Target, options: ConnectOptions, *, shared: bool) -> Serve
             server._core.forward = _Bridge(client, shared).forward
             yield
 
-    server = Server("mcp-trio bridge", LIBRARY_VERSION, lifespan=lifespan)
+    limits = options.get("limits")
+    server = Server("mcp-trio bridge", LIBRARY_VERSION, limits=limits, lifespan=lifespan)
     return server
 
 
@@ -245,7 +246,7 @@ class _ListenStream:
         else:
             self._pause = _FIRST_PAUSE_SECONDS
             granted = msgspec.convert(message.params["notifications"], SubscriptionFilter)
-            for event in _all_changed(granted):
+            for event in all_changed(granted):
                 await self._pass_on(event)
 
     async def _pass_on(self, message: Message) -> None:
