@@ -6,6 +6,7 @@ import platform
 import re
 import resource
 import shlex
+import signal
 import sys
 from pathlib import Path
 from typing import Any
@@ -69,6 +70,7 @@ def main(**options: Any) -> None:
             if file:
                 file.parent.mkdir(parents=True, exist_ok=True)
         _raise_descriptor_limit()
+        signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that no child is left
         run = _run_target(options) if options["target"] else _run_suite(options)
         if any(f.samples for result in run.results for f in result.subjects.values()):
             report.show(run)

@@ -39,7 +39,7 @@ def make_plan(
 ) -> Plan:
     """The chosen rows, and the figures from other rows that their targets refer to."""
     if smoke:
-        suite = [replace(each, sizes=[min(each.sizes[0], _SMOKE_SIZE)]) for each in suite]
+        suite = [_shrunk(workload, transports) for workload in suite]
     rows = [
         Row(w, transport, size) for w in suite for transport in w.transports for size in w.sizes
     ]
@@ -52,6 +52,14 @@ def make_plan(
             }
     plan = [(row, [s for s in row.subjects() if (row.key, s) in wanted]) for row in rows]
     return [(row, subjects) for row, subjects in plan if subjects]
+
+
+def _shrunk(workload: Workload, transports: Collection[str]) -> Workload:
+    """One small size. What has several sizes needs no more than one transport either."""
+    chosen = [transport for transport in workload.transports if transport in transports]
+    only_one = len(workload.sizes) > 1 and workload.measure != "client"
+    size = min(workload.sizes[0], _SMOKE_SIZE)
+    return replace(workload, sizes=[size], transports=chosen[:1] if only_one else chosen)
 
 
 def run_plan(plan: Plan, run: Run, cores: Cores, judged: bool) -> None:

@@ -32,6 +32,7 @@ _PROGRAMS = {
     TYPESCRIPT: ["node", f"{HERE}/programs/typescript.mjs"],
 }
 COMMAND_LINES = {OURS: f"{Path(sys.executable).parent}/mcp-trio", FASTMCP: f"{_PEERS_BIN}/fastmcp"}
+_GRACE_SECONDS = 5
 _SETTINGS = {
     "FASTMCP_CHECK_FOR_UPDATES": "off",
     "NODE_ENV": "production",
@@ -82,8 +83,8 @@ class Cores:
         cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
         self.pinned = pin and len(cores) > 1
         if self.pinned:
-            # Not the last: Linux often numbers that one as a sibling thread of a core in use.
-            self._load, self._subject = {cores[0]}, {cores[max(1, len(cores) // 2 - 1)]}
+            # However hyperthreads are numbered, the first and the last are not siblings.
+            self._load, self._subject = {cores[0]}, {cores[-1]}
             os.sched_setaffinity(0, self._load)
 
     @contextmanager
@@ -124,6 +125,12 @@ class Process:
     def _tree(self) -> list[psutil.Process]:
         root = psutil.Process(self.child.pid)
         return [root, *root.children(recursive=True)]
+
+    def ask_to_exit(self) -> None:
+        """End a stdio server's input, and give it time to clean up."""
+        self.stdin.close()
+        with suppress(subprocess.TimeoutExpired):
+            self.child.wait(_GRACE_SECONDS)
 
     def _kill(self) -> None:
         if self.child.poll() is None:

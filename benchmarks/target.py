@@ -13,7 +13,6 @@ import trio
 import mcp_trio
 from mcp_trio._cli.apps import App
 from mcp_trio._cli.arguments import read_by_schema, split_pairs
-from mcp_trio._nursery import open_nursery
 from mcp_trio._protocol.mirror import header_parameters
 from mcp_trio._transports.endpoints import endpoint_class
 
@@ -57,6 +56,7 @@ class OwnServer:
         command = [COMMAND_LINES[OURS], "run", self.target] if is_app else shlex.split(self.target)
         with self.cores.of_subject():
             process = Process(stack, command, cwd=None)
+        stack.callback(process.ask_to_exit)
         return process, Address("stdio", pipes=process.pipes, legacy=self.legacy)
 
     def _locate(self) -> tuple[None, Address]:
@@ -78,8 +78,8 @@ class OwnServer:
         """The typed gRPC service has no JSON to frame, so mcp_trio's client is the load."""
         try:
             return trio.run(self._use_client, seconds)
-        except (mcp_trio.McpError, ValueError) as error:
-            raise Failure(str(error)) from None
+        except* (Failure, mcp_trio.McpError, ValueError) as errors:
+            raise Failure(str(errors.exceptions[0])) from None
 
     async def _use_client(self, seconds: float) -> Sample:
         latencies: list[float] = []
@@ -95,7 +95,7 @@ class OwnServer:
         async with mcp_trio.connect(self.target, headers=self.headers, tls=tls) as client:
             call = self._call({tool.name: tool.input_schema for tool in await client.list_tools()})
             start, cpu = time.perf_counter(), time.process_time()
-            async with open_nursery() as nursery:
+            async with trio.open_nursery() as nursery:
                 for _ in range(self.in_flight):
                     nursery.start_soon(keep_calling)
             elapsed, cpu = time.perf_counter() - start, time.process_time() - cpu

@@ -153,7 +153,8 @@ def _both(factor: float) -> list[Target]:
 
 
 def _core(*arguments: Any, on: Mapping[str, Sequence[Target]], **options: Any) -> Workload:
-    return Workload(*arguments, transports=list(on), targets=on, **{"peers": PEERS} | options)
+    defaults: Json = {"transports": list(on), "targets": on, "peers": PEERS}
+    return Workload(*arguments, **defaults | options)
 
 
 def _wide(
@@ -163,7 +164,7 @@ def _wide(
     nearest = {"unix": "stdio", "ws": "http", "grpc": "http", "grpc+typed": "http"}
     peer = options.get("peers", [PYTHON])[:1]
     targets = {t: [Target(2, p, nearest.get(t, t)) for p in peer] for t in TRANSPORTS}
-    defaults = {"sizes": (size, size * 10), "transports": SERVED, "targets": targets}
+    defaults: Json = {"sizes": (size, size * 10), "transports": SERVED, "targets": targets}
     return Workload(name, title, feature, call, **defaults | options)
 
 
@@ -227,7 +228,7 @@ WIDE = [
           transports=_BASIC),
     _wide("bridge", "Bridge to stdio, {} characters", "echo", echo, 1000, variant="bridge",
           peers=[], transports=_HTTP),
-    _wide("asgi", "ASGI on uvicorn, {} characters", "echo", echo, 1000, variant="asgi",
+    _wide("asgi", "An ASGI app, {} characters", "echo", echo, 1000, variant="asgi",
           transports=_HTTP),
     _wide("portal", "asyncio client CPU, {} characters", "echo", echo, 1000, measure="client",
           metric="cpu", variant="portal", transports=_HTTP),

@@ -83,7 +83,7 @@ class Generator:
     def connect(self) -> None:
         """Open the connections that the pattern needs, unless they are open."""
         while len(self._slots) < self._pattern.in_flight:
-            shared = self._slots and WIRES[self._address.scheme].multiplexed
+            shared = bool(self._slots) and WIRES[self._address.scheme].multiplexed
             self._slots.append(self._slots[0] if shared else self._dial())
             if self._address.legacy and not shared:
                 self._shake_hands(self._slots[-1])

@@ -57,7 +57,7 @@ class Lines(Wire):
         self.output += (body, b"\n")
 
     def receive(self, data: bytes) -> list[bytes]:
-        return self._lines(data)
+        return [line for line in self._lines(data) if line and not line.isspace()]
 
 
 class Http(Wire):
@@ -227,7 +227,7 @@ class Grpc(Wire):
             **headers,
             **self.headers,
         }
-        block = self._encoder.encode(fields)
+        block = self._encoder.encode(fields.items())
         # A block of one index a field changes no table, so it can be sent again as it is.
         self._indexed = headers if len(block) == len(fields) else None, block
         return block

@@ -21,7 +21,7 @@ def build(job: Job) -> Server:
         case "progress":
 
             @server.tool
-            async def count(steps: int, ctx: Context) -> int:
+            async def count(steps: int, ctx: Context[None]) -> int:
                 for step in range(steps):
                     await ctx.progress(step + 1, total=steps)
                 return steps
@@ -45,7 +45,7 @@ def build(job: Job) -> Server:
                 sure: bool
 
             @server.tool
-            async def echo(text: str, ctx: Context) -> str:
+            async def echo(text: str, ctx: Context[None]) -> str:
                 return text if (await ctx.elicit("Sure?", Confirm)).sure else ""
 
         case "task":
@@ -74,19 +74,41 @@ def endpoint(job: Job) -> Any:
     return mcp_trio.Http(job["serve"], **options) if options else job["serve"]
 
 
-async def use(job: Job) -> None:
+async def use(job: Job, connect: Any) -> None:
     target = job["connect"]
     if isinstance(target, list):
         target = mcp_trio.Command(target)
     elif target == "memory":
         target = build(job)
-    async with mcp_trio.connect(target, **job.get("options", {})) as client:
+    async with connect(target) as client:
         await shared.time_calls(job, client.call_tool)
+
+
+async def serve_asgi(job: Job) -> None:
+    from urllib.parse import urlsplit
+
+    from hypercorn.config import Config
+    from hypercorn.trio import serve
+
+    from mcp_trio.asgi import AsgiApp
+
+    bind = urlsplit(job["serve"]).netloc
+    config = Config.from_mapping(bind=bind, keep_alive_max_requests=10**9)
+    app: Any = AsgiApp(build(job))
+    await serve(app, config)
 
 
 if __name__ == "__main__":
     job = shared.read_job()
-    if "connect" in job:
-        trio.run(use, job)
+    if job["variant"] == "portal" and "connect" in job:
+        import uvloop
+
+        from mcp_trio import portal
+
+        uvloop.run(use(job, portal.connect))
+    elif "connect" in job:
+        trio.run(use, job, mcp_trio.connect)
+    elif job["variant"] == "asgi":
+        trio.run(serve_asgi, job)
     else:
         build(job).run(endpoint(job))

@@ -136,7 +136,7 @@ def register_others(job: Job, server: Any) -> None:
     size = job["size"]
     match job["feature"]:
         case "text" | "blob" as kind:
-            content = "x" * size if kind == "text" else b"\xff" * size
+            content: str | bytes = "x" * size if kind == "text" else b"\xff" * size
 
             @server.resource(WATCHED_URI)  # type: ignore[untyped-decorator]
             async def document() -> str | bytes:
