@@ -7,10 +7,10 @@ from typing import Annotated, Any
 import trio
 
 from mcp_trio import Context, Header, Limits, RpcError, Server
-from mcp_trio._nursery import open_background
 from mcp_trio._protocol import meta
 from mcp_trio._protocol.jsonrpc import encode_request
 from mcp_trio._protocol.mirror import mirror_headers
+from tests.serving import serving
 
 META = {meta.VERSION: "2026-07-28", meta.CLIENT_CAPABILITIES: {}}
 
@@ -86,10 +86,9 @@ class App:
     @asynccontextmanager
     async def serving(self, *endpoints):
         """Serve for the length of a block, and give the first URL."""
-        async with open_background() as nursery:
-            self.running = await nursery.start(self.server.serve, *endpoints)
-            self.port = int(self.running.urls[0].split("/")[2].rpartition(":")[2])
-            yield self.running.urls[0]
+        async with serving(self.server, *endpoints) as self.running:
+            self.port = int(self.running.url.split("/")[2].rpartition(":")[2])
+            yield self.running.url
 
 
 def tool_call(name, arguments=None, **extra_meta):
@@ -98,7 +97,5 @@ def tool_call(name, arguments=None, **extra_meta):
     return mirror_headers("tools/call", params), encode_request(1, "tools/call", params)
 
 
-async def until(condition):
-    with trio.fail_after(10):
-        while not condition():  # noqa: ASYNC110
-            await trio.sleep(0.002)
+async def text_of(client, name, arguments=None, **options):
+    return (await client.call_tool(name, arguments, **options)).content[0].text

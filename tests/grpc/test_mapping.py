@@ -70,7 +70,10 @@ def carried(method, result):
         ("tools/call", sampling(modelPreferences={"hints": [{"name": "m"}], "costPriority": 0})),
         ("tools/list", {"tools": [], "ttlMs": 1500, "cacheScope": "public"}),
         ("tools/list", {"tools": [{"name": "t", "inputSchema": {"type": "object"}}], "ttlMs": 0}),
-        ("prompts/list", {"prompts": [{"name": "p", "arguments": [{"name": "a"}]}]}),
+        (
+            "prompts/list",
+            {"prompts": [{"name": "p", "arguments": [{"name": "a", "required": False}]}]},
+        ),
         ("prompts/get", {"messages": [{"role": "user", "content": block} for block in BLOCKS]}),
         ("resources/list", {"resources": [{"uri": "a:b", "name": "b", "annotations": NOTES}]}),
         ("resources/templates/list", {"resourceTemplates": [{"uriTemplate": "{a}", "name": "a"}]}),

@@ -88,6 +88,7 @@ class Call(Stream):
                 self._unread_bytes += len(message) + 1
         except Failure as failure:
             self._fail(f"The reply cannot be read. {failure.message}")
+        self.awaited_bytes = self._reader.missing
         if self._messages:
             if self._unread_bytes >= STREAM_WINDOW:
                 self.pause()

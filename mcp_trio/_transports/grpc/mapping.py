@@ -46,12 +46,12 @@ _ENUMS: dict[str, tuple[str | None, ...]] = {
     "Type": (None, "accept", "decline", "cancel"),
 }
 
-# Protobuf leaves out what is empty. These are the members that MCP requires all the same.
-_REQUIRED: dict[str, JsonObject] = {
+# Protobuf leaves out what is empty or false. These members are stated in JSON all the same.
+_STATED: dict[str, JsonObject] = {
     "AudioContent": {"data": "", "mimeType": ""},
     "CallToolResponse": {"content": []},
     "CompletionRequest.Argument": {"value": ""},
-    "CompletionResponse": {"values": []},
+    "CompletionResponse": {"values": [], "hasMore": False},
     "ElicitRequest": {"message": ""},
     "GetPromptResponse": {"messages": []},
     "ImageContent": {"data": "", "mimeType": ""},
@@ -60,6 +60,7 @@ _REQUIRED: dict[str, JsonObject] = {
     "ListResourcesResponse": {"resources": []},
     "ListRootsResult": {"roots": []},
     "ListToolsResponse": {"tools": []},
+    "Prompt.Argument": {"required": False},
     "ReadResourceResponse": {"contents": []},
     "Resource": {"name": ""},
     "ResourceTemplate": {"name": ""},
@@ -201,7 +202,7 @@ def read(message: Any) -> Any:
         return _read_struct(message)
     if name == "Duration":
         return message.ToMilliseconds()
-    value = dict(_REQUIRED.get(name, ()))
+    value = dict(_STATED.get(name, ()))
     for descriptor, member in message.ListFields():
         if field := fields.get(descriptor.number):
             try:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from ..._protocol import meta
 from ...types import JsonObject
 from .mapping import fill, read, refuse_rounded_integers
 
@@ -55,6 +56,13 @@ def target_of(params: JsonObject) -> object:
     """What a request's routing header must say."""
     named = params.get("ref", params)
     return named.get("uri", named.get("name"))
+
+
+def disclaim_tasks(params: JsonObject) -> None:
+    """No message can hold a task, so a tool that could become one must run within its call."""
+    match params:
+        case {"_meta": {meta.CLIENT_CAPABILITIES: {"extensions": dict(extensions)}}}:
+            extensions.pop(meta.TASKS_EXTENSION, None)
 
 
 def _rpc(

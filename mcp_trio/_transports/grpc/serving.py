@@ -77,6 +77,7 @@ class ServerCall(RequestStream):
         try:
             if reader := self._reader:
                 messages = list(reader.feed(piece))
+                self.awaited_bytes = reader.missing
                 if not messages:
                     return
                 if len(messages) == 1 and not reader.mid_message:

@@ -18,7 +18,7 @@ from ..._protocol.jsonrpc import ErrorObject, Message
 from ..._protocol.mirror import mirror_headers
 from .call import Call
 from .link import TunnelExchange, TunnelLink, status_error
-from .rpcs import RPCS, Rpc, target_of
+from .rpcs import RPCS, Rpc, disclaim_tasks, target_of
 from .shapes import Unmappable
 from .wire import TUNNEL_PATH, Status, framed, read_error, read_status, wrap
 
@@ -50,15 +50,16 @@ class TypedLink(TunnelLink):
         if rpc is None:
             return await self._send_through_tunnel(request)
         params = decode(request.frame)["params"]  # `request.params` may hold structs
-        metadata = dict(request.headers)
-        target = target_of(params)
-        if rpc.routing_header and isinstance(target, str) and _is_plain(target):
-            metadata[rpc.routing_header] = target
+        disclaim_tasks(params)
         try:
             message = framed(rpc.encode_params(params))
         except Unmappable as error:
             reason = f"The typed gRPC service cannot carry this request: {error}"
             raise RpcError(INVALID_PARAMS, f"{reason}. Use a grpc:// address") from None
+        metadata = dict(request.headers)
+        target = target_of(params)
+        if rpc.routing_header and isinstance(target, str) and _is_plain(target):
+            metadata[rpc.routing_header] = target
         return _TypedExchange(
             await self._call(request, rpc.path, metadata, message), rpc, request.id
         )

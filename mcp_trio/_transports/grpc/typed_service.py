@@ -20,7 +20,7 @@ from ..._protocol.version import PROTOCOL_VERSION
 from ...types import JsonObject
 from ..guard import Head
 from ..http2.server import ServerChannel
-from .rpcs import RPCS, Rpc, target_of
+from .rpcs import RPCS, Rpc, disclaim_tasks, target_of
 from .serving import ServerCall
 from .shapes import Unmappable
 from .wire import Failure, Status, framed
@@ -71,10 +71,8 @@ class _TypedCall(ServerCall):
         self._check_metadata("mcp-protocol-version", declared[meta.VERSION])
         if rpc.routing_header:
             self._check_metadata(rpc.routing_header, target_of(params))
-        # No message can hold a task, so a tool that could be one runs within its call.
-        match declared.setdefault(meta.CLIENT_CAPABILITIES, {}):
-            case {"extensions": dict(extensions)}:
-                extensions.pop(meta.TASKS_EXTENSION, None)
+        declared.setdefault(meta.CLIENT_CAPABILITIES, {})
+        disclaim_tasks(params)
         return params
 
     def _check_metadata(self, name: str, value: object) -> None:

@@ -161,18 +161,19 @@ def unwrap(message: bytes) -> bytes:
 class MessageReader:
     """Finds the messages in a stream's data. A length is checked before its bytes are kept."""
 
-    __slots__ = ("_body", "_budget", "_limit", "_missing", "_prefix")
+    __slots__ = ("_body", "_budget", "_limit", "_prefix", "missing")
 
     def __init__(self, max_message_bytes: int, budget: Budget) -> None:
         self._limit = max_message_bytes
         self._budget = budget
         self._body = Accumulator(budget)
         self._prefix = b""
-        self._missing = 0
+        self.missing = 0
+        """How many bytes the current message still lacks."""
 
     @property
     def mid_message(self) -> bool:
-        return bool(self._prefix or self._missing)
+        return bool(self._prefix or self.missing)
 
     def feed(self, data: bytes) -> Iterator[bytes]:
         """The messages that this data completes. Raises `Failure`."""
@@ -180,20 +181,20 @@ class MessageReader:
             data, self._prefix = self._prefix + data, b""
         position = 0
         while position < len(data):
-            if not self._missing:
+            if not self.missing:
                 if len(data) - position < _PREFIX.size:
                     self._prefix = data[position:]
                     return
-                self._missing = self._checked(*_PREFIX.unpack_from(data, position))
+                self.missing = self._checked(*_PREFIX.unpack_from(data, position))
                 position += _PREFIX.size
-            piece = data[position : position + self._missing]
+            piece = data[position : position + self.missing]
             position += len(piece)
-            self._missing -= len(piece)
-            if not (self._missing or self._body.size):
+            self.missing -= len(piece)
+            if not (self.missing or self._body.size):
                 yield piece
             elif not self._body.add(piece):
                 raise _exhausted(self._budget.refusal())
-            elif not self._missing:
+            elif not self.missing:
                 yield self._body.take()
 
     def clear(self) -> None:

@@ -19,9 +19,25 @@ from h2.exceptions import ProtocolError
 
 from ..._protocol.budget import Budget
 from ..._protocol.errors import quoted
-from ..._protocol.limits import Limits
+from ..._protocol.limits import KIB, Limits
 from ..outbox import Outbox
-from .frames import CONNECTION_WINDOW, MAX_FRAME_BYTES, STREAM_WINDOW, Machine, Screen, Violation
+from .frames import (
+    CONNECTION_WINDOW,
+    MAX_FRAME_BYTES,
+    STREAM_WINDOW,
+    Machine,
+    Screen,
+    Violation,
+    is_head,
+)
+
+# Small frames share a write. Past this much they go at once, so that the peer can work meanwhile.
+_BATCH_BYTES = 2 * KIB
+# For a client to stop sending a request that we have answered. A reset makes curl drop the answer.
+_LINGER_SECONDS = 1
+# The alarm looks at every stream, so it rests for this long for each before it goes off again.
+_SECONDS_PER_STREAM = 1e-4
+_HEADER_EVENTS = (events.RequestReceived, events.ResponseReceived, events.TrailersReceived)
 
 # Nothing checks what we send: names must be lower case, and values free of control characters.
 Headers = Sequence[tuple[bytes, bytes]]
@@ -51,13 +67,16 @@ class Stream:
         self.id = id
         self.closed = False
         self.peer_ended = False
+        self.awaited_bytes = 0
+        """The rest of a message whose length is known. The peer gets window for all of it at once:
+        an update that reached a peer after its close would make TCP drop what it had not sent."""
         self._deadline = math.inf
         self._paused = False
         self._queue: deque[bytes | memoryview] | None = None
         self._unsent = 0
         self._trailers: Headers | None = None  # once the stream is ending; it may be empty
         self._ended = False
-        self._write_deadline = math.inf
+        self._reset_at = math.inf
         self._unblocked: trio.Event | None = None
         channel.streams[id] = self
 
@@ -81,7 +100,7 @@ class Stream:
         self.channel.wake_by(deadline)
 
     def pause(self) -> None:
-        """Give the peer no more window, so that at most `STREAM_WINDOW` more bytes come."""
+        """Give the peer no more window than it has."""
         self._paused = True
 
     def resume(self) -> None:
@@ -162,8 +181,7 @@ class Stream:
             if self._unsent < unsent or self.id not in channel.blocked:
                 channel.blocked.pop(self.id, None)
                 channel.blocked[self.id] = self  # at the back, so that streams take turns
-                self._write_deadline = trio.current_time() + channel.limits.write_timeout
-                channel.wake_by(self._write_deadline)
+                self._reset_after(channel.limits.write_timeout)
             return
         self._unblock()
         if self._trailers is not None:
@@ -178,11 +196,15 @@ class Stream:
         if self.peer_ended:
             self._close(None)
         elif not self.channel.client_side:
-            self.reset(ErrorCodes.NO_ERROR)  # the rest of the request is not wanted
+            self._reset_after(_LINGER_SECONDS)
+
+    def _reset_after(self, seconds: float) -> None:
+        self._reset_at = trio.current_time() + seconds
+        self.channel.wake_by(self._reset_at)
 
     def _unblock(self) -> None:
         self._queue = None
-        self._write_deadline = math.inf
+        self._reset_at = math.inf
         self.channel.blocked.pop(self.id, None)
         if self._unblocked is not None:
             self._unblocked.set()
@@ -191,7 +213,8 @@ class Stream:
     def _reopen_window(self) -> None:
         if not (self._paused or self.closed) and self.channel.is_open(self.id):
             machine = self.channel.machine
-            used = STREAM_WINDOW - machine.streams[self.id].inbound_flow_control_window
+            wanted = min(self.awaited_bytes + STREAM_WINDOW, CONNECTION_WINDOW)
+            used = wanted - machine.streams[self.id].inbound_flow_control_window
             if used >= STREAM_WINDOW // 4:
                 machine.increment_flow_control_window(used, self.id)
 
@@ -238,7 +261,10 @@ class Channel:
 
     def flush(self) -> None:
         if data := self.machine.data_to_send():
-            self.outbox.send_soon(data)
+            if self.outbox.unsent_bytes + len(data) < _BATCH_BYTES:
+                self.outbox.send_soon(data)
+            else:
+                self.outbox.send(data)
 
     def is_open(self, stream_id: int) -> bool:
         """Whether h2, which may be some frames ahead of our streams, lets this one send."""
@@ -286,7 +312,11 @@ class Channel:
             kind = type(event)
             if self.failure is not None:
                 return
-            if kind is events.WindowUpdated:
+            if kind in _HEADER_EVENTS and is_head(event.headers) == (
+                kind is events.TrailersReceived
+            ):
+                self.close("HTTP/2 error: misplaced pseudo-headers", ErrorCodes.PROTOCOL_ERROR)
+            elif kind is events.WindowUpdated:
                 more_window = True
             elif kind is events.RemoteSettingsChanged:
                 more_window = True
@@ -338,11 +368,12 @@ class Channel:
                 await trio.sleep_forever()
             self._alarm = trio.CancelScope()
             now = trio.current_time()
+            soonest = now + _SECONDS_PER_STREAM * len(self.streams)
             for stream in list(self.streams.values()):
-                if stream._write_deadline <= now:
-                    stream.reset(ErrorCodes.CANCEL)
+                if stream._reset_at <= now:
+                    stream.reset(ErrorCodes.NO_ERROR if stream._ended else ErrorCodes.CANCEL)
                 elif stream._deadline <= now and not stream.closed:
                     stream._deadline = math.inf
                     stream.on_deadline()
                 if not stream.closed:
-                    self.wake_by(min(stream._deadline, stream._write_deadline))
+                    self.wake_by(max(soonest, min(stream._deadline, stream._reset_at)))

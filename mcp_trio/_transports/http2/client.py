@@ -23,7 +23,7 @@ from .frames import SPARE_FRAMES
 
 # Servers take many resets for an attack and drop the connection, with all the calls on it.
 _MAX_RESETS = SPARE_FRAMES // 2
-# For the last frames of a connection to be written.
+# For the last frames of a connection to be written, or read.
 _FAREWELL_SECONDS = 1
 
 _NAME = re.compile(r"[!#$%&'*+\-.^_`|~0-9a-z]+")
@@ -57,7 +57,7 @@ def checked_headers(headers: Mapping[str, str]) -> dict[bytes, bytes]:
 
 class ClientChannel(Channel):
     def __init__(self, stream: EagerStream, nursery: trio.Nursery, limits: Limits) -> None:
-        outbox = Outbox(stream, nursery, limits, lambda: self.close("it takes no more data", None))
+        outbox = Outbox(stream, nursery, limits, self._on_broken)
         super().__init__(outbox, limits, Budget(math.inf), client_side=True)
         self.settled = trio.Event()
         """Set when the server's settings have come, or never will."""
@@ -108,6 +108,7 @@ class ClientChannel(Channel):
                 async with trio.open_nursery() as nursery:
                     nursery.start_soon(self.keep_time)
                     await self._read()
+            self.close("it takes no more data", None)
             with trio.move_on_after(_FAREWELL_SECONDS):
                 await self.outbox.flushed()
         finally:
@@ -126,6 +127,11 @@ class ClientChannel(Channel):
             self.close("the server closed it", None)
         except STREAM_ERRORS as error:
             self.close(str(error), None)
+
+    def _on_broken(self) -> None:
+        """Nothing more can be written, but the server's last replies may be there to read."""
+        self._retired = True
+        self._reading.relative_deadline = _FAREWELL_SECONDS
 
     def _go_away(self) -> None:
         goaway, self.screen.goaway = self.screen.goaway, None

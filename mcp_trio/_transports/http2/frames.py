@@ -6,18 +6,22 @@ up the streams that the peer means to finish. So frames are screened here first,
 
 import struct
 from dataclasses import dataclass
+from typing import Any
 
 from h2.config import H2Configuration
 from h2.connection import H2Connection
 from h2.errors import ErrorCodes
 from h2.settings import SettingCodes, Settings
+from h2.utilities import HeaderValidationFlags, normalize_inbound_headers, validate_headers
+from hpack import Decoder
 
 from ..._protocol.limits import KIB, MIB, Limits
 
 # Four times the default, since most of what a frame costs does not depend on its size.
 MAX_FRAME_BYTES = 64 * KIB
 STREAM_WINDOW = 1 * MIB
-CONNECTION_WINDOW = 16 * MIB
+# It bounds nothing, since it is always given back. Each stream's own window does that.
+CONNECTION_WINDOW = 1024 * MIB
 
 # Frames that carry no message (resets, pings, settings and so on) are paid for from an allowance.
 # It starts with this many, plus two for each stream, and is earned back by time and by our output.
@@ -25,6 +29,9 @@ SPARE_FRAMES = 1000
 _FRAMES_PER_SECOND = 100
 _FRAMES_PER_DATA_FRAME = 4  # two window updates, a ping and a reset
 _BYTES_PER_FRAME = 64  # a longer one counts as several
+
+# Enough for the few kinds of request that a peer repeats, each with a token in it.
+_KNOWN_BLOCKS, _KNOWN_BLOCK_BYTES = 8, 4 * KIB
 
 _PREFACE_BYTES = 24
 _FRAME_HEADER = struct.Struct(">IBI")  # length and type, flags, stream
@@ -128,6 +135,47 @@ class Screen:
         self.goaway = GoAway(last_stream_id & 0x7FFFFFFF, error_code, body[_GOAWAY_BODY.size :])
 
 
+class _HeaderDecoder(Decoder):
+    """Decodes and validates a header block, once for as long as the peer repeats it.
+
+    That is a quarter of the cost of a call. A block means the same until the dynamic table changes.
+    """
+
+    def __init__(self, limits: Limits, *, client_side: bool) -> None:
+        super().__init__(_max_header_block(limits))
+        self._client_side = client_side
+        self._known: dict[bytes, Any] = {}
+
+    def decode(self, data: bytes, raw: bool = False) -> Any:
+        if (headers := self._known.get(data)) is not None:
+            return headers
+        table = self.header_table.dynamic_entries
+        newest, count = table[0] if table else None, len(table)
+        headers = self._validated(list(super().decode(data, raw)))
+        resizes = bool(data) and data[0] >> 5 == 0b001
+        if resizes or count != len(table) or (table and table[0] is not newest):
+            self._known.clear()
+        elif len(data) <= _KNOWN_BLOCK_BYTES:
+            if len(self._known) >= _KNOWN_BLOCKS:
+                del self._known[next(iter(self._known))]
+            self._known[data] = headers
+        return headers
+
+    def _validated(self, headers: list[Any]) -> list[Any]:
+        flags = HeaderValidationFlags(
+            is_client=self._client_side,
+            is_trailer=not is_head(headers),
+            is_response_header=self._client_side and is_head(headers),
+            is_push_promise=False,
+        )
+        return list(validate_headers(normalize_inbound_headers(headers, flags), flags))
+
+
+def is_head(headers: list[tuple[bytes, bytes]]) -> bool:
+    """Whether a block is of the kind that opens a request or a reply, as opposed to trailers."""
+    return bool(headers) and headers[0][0].startswith(b":")
+
+
 class Machine(H2Connection):
     """h2's state machine with our settings. The channel enforces the limit on open streams.
 
@@ -141,7 +189,11 @@ class Machine(H2Connection):
     def __init__(self, limits: Limits, *, client_side: bool) -> None:
         super().__init__(
             H2Configuration(
-                client_side, validate_outbound_headers=False, normalize_outbound_headers=False
+                client_side,
+                validate_outbound_headers=False,
+                normalize_outbound_headers=False,
+                validate_inbound_headers=False,  # the decoder does it
+                normalize_inbound_headers=False,
             )
         )
         self._sweep_at = 0
@@ -156,7 +208,7 @@ class Machine(H2Connection):
             },
         )
         self.max_inbound_frame_size = MAX_FRAME_BYTES
-        self.decoder.max_header_list_size = _max_header_block(limits)
+        self.decoder = _HeaderDecoder(limits, client_side=client_side)
         self.initiate_connection()
 
     @property

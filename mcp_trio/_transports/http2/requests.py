@@ -32,10 +32,10 @@ class RequestStream(Stream):
         self._early: Accumulator | None = None
 
     def feed(self, piece: bytes) -> None:
-        raise NotImplementedError
+        """Part of the body, which may still come after the reply has gone."""
 
     def end_of_body(self) -> None:
-        raise NotImplementedError
+        """All of the body has been fed."""
 
     def hold_for(self, verify: Callable[[], Awaitable[None]]) -> None:
         """Keep the body back until `verify` has run, in a task that ends with the stream."""
