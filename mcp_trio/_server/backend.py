@@ -6,6 +6,7 @@ import os
 from collections import OrderedDict
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
+from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 import trio
@@ -15,12 +16,19 @@ from .rate_limits import Buckets, Charge, Shortfall
 
 if TYPE_CHECKING:
     from ..types import Task
-    from .call import Answer, Call, Owner
+    from .call import Answer, Call
     from .core import Core
+    from .seam import Owner
     from .subscriptions import Change
 
 # About 60 MiB when full. Forgetting a key early would let it be replayed, so we refuse instead.
 _MAX_USED_KEYS = 400_000
+
+SESSIONS_NEED_ONE_PROCESS = (
+    "A handshake-era HTTP session lives in one process, so legacy=True (--legacy) on an HTTP "
+    "endpoint cannot go with several workers or a backend. Use stateless=True, which needs no "
+    "sessions, or serve those hosts from a process of their own."
+)
 
 
 class Backend:
@@ -28,15 +36,20 @@ class Backend:
     """Whether other workers may be serving the same server."""
 
     def __init__(self) -> None:
-        self.worker = os.urandom(4).hex()
+        self.worker = new_worker_name()
         self._buckets = Buckets()
         self._used_until: OrderedDict[int, float] = OrderedDict()
 
     @staticmethod
     def at(url: str | None) -> Backend:
-        if url is not None:
-            raise ValueError("No shared backend is available")
-        return Backend()
+        """The backend at a URL. No error repeats the URL, which may hold a password."""
+        if url is None:
+            return Backend()
+        if find_spec("coredis") is None:
+            raise ValueError("A backend needs the extra `redis`: pip install 'mcp-trio[redis]'")
+        from .redis.backend import RedisBackend
+
+        return RedisBackend(url)
 
     @asynccontextmanager
     async def serving(self, core: Core) -> AsyncIterator[None]:
@@ -48,11 +61,18 @@ class Backend:
         return f"{self.worker}-{os.urandom(16).hex()}"
 
     def is_local(self, id: str) -> bool:
-        return id.partition("-")[0] == self.worker
+        return worker_of(id) == self.worker
+
+    def is_remote(self, id: str) -> bool:
+        """Whether another worker made `id`, and is still there."""
+        return False
 
     async def relay(self, id: str, call: Call, unknown: RpcError) -> Answer | None:
         """Have the worker that made `id` answer a call. If there is none, raise `unknown`."""
         raise unknown
+
+    async def finish_relayed(self) -> None:
+        """Wait until this worker is running no request for another."""
 
     def publish(self, change: Change) -> None:
         """Pass a change to the other workers, without waiting. This is called from any thread."""
@@ -62,6 +82,9 @@ class Backend:
 
     def keep_task(self, finished: Task, owner: Owner) -> None:
         """Make a task's outcome outlast this worker, without waiting."""
+
+    def forget_task(self, id: str) -> None:
+        """Undo `keep_task`, without waiting."""
 
     async def take(self, charges: Sequence[Charge]) -> Shortfall | None:
         """Take a token from every bucket, or from none."""
@@ -78,3 +101,11 @@ class Backend:
             raise RpcError(INTERNAL_ERROR, "Too many proofs are being checked for replay")
         used[digest] = now + ttl
         return True
+
+
+def new_worker_name() -> str:
+    return os.urandom(6).hex()
+
+
+def worker_of(id: str) -> str:
+    return id.partition("-")[0]

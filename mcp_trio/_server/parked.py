@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import trio
 
 from .._protocol.errors import over_limit
+from .._protocol.jsonrpc import Request
 from ..types import InputRequest, InputRequiredResult
 from .call import Answer, Call
 from .retries import binding, invalid_state, responses_in
@@ -18,6 +19,11 @@ if TYPE_CHECKING:
     from .core import Core
 
 PARKED_PREFIX = "parked."
+
+
+def resumes_parked_call(request: Request) -> bool:
+    state = request.request_state
+    return type(state) is str and state.startswith(PARKED_PREFIX)
 
 
 class _Place(NamedTuple):
@@ -41,7 +47,7 @@ class ParkedCalls:
     def park(self, call: Call, requests: dict[str, InputRequest]) -> None:
         """End the call's round with questions. From here on, only its age can cancel it."""
         limits, round, now = self._core.limits, call.round, trio.current_time()
-        caller, bound_to = round.caller, binding(round)
+        caller, bound_to = round.peer.caller, binding(round)
         if not self._shares.take(caller):
             what = "Too many calls are waiting for answers"
             raise over_limit(what, "max_parked_calls", limits.max_parked_calls)

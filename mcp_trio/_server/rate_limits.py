@@ -107,7 +107,7 @@ class RateLimiter:
         """Pay for one round of a tool call, or raise the error that says when to try again."""
         if round.request.method != CALL_TOOL or not self.applies_to(handler):
             return
-        caller = repr(round.caller)
+        caller = repr(round.peer.caller)
         charges = []
         if handler.rate_limit:
             charges.append(Charge("tool", f"{round.request.name} {caller}", handler.rate_limit))
@@ -124,7 +124,7 @@ class RateLimiter:
         """`None` if a message must be dropped; else how many were, since the last one sent."""
         if self._logs is None:
             return 0
-        bucket = self._log_buckets.refilled(repr(round.caller), self._logs)
+        bucket = self._log_buckets.refilled(repr(round.peer.caller), self._logs)
         if bucket.tokens < 1:
             bucket.refused += 1
             return None

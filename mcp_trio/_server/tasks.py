@@ -12,12 +12,13 @@ from msgspec.structs import asdict, replace
 from .._protocol.capabilities import TASKS, missing_capabilities, require_capabilities
 from .._protocol.codec import decode, encode
 from .._protocol.errors import INTERNAL_ERROR, INVALID_PARAMS, RpcError, over_limit, quoted
-from .._protocol.jsonrpc import ErrorObject
+from .._protocol.jsonrpc import ErrorObject, Request
 from .._protocol.methods import CALL_TOOL, TASK_UPDATED
 from ..types import CreateTaskResult, InputRequest, Result, Task
-from .call import Answer, Call, Owner
+from .call import Answer, Call
 from .failures import as_rpc_error
 from .retries import responses_in
+from .seam import Owner
 from .shares import Shares
 from .subscriptions import Change
 
@@ -28,10 +29,12 @@ if TYPE_CHECKING:
 _MIN_POLL_MS, _MAX_POLL_MS = 10, 2000
 _MAX_TTL_MS = 2**53 - 1
 
+TASK_TOPIC_PREFIX = "task "
+
 
 def task_topic(id: str, owner: Owner) -> str:
     """The owner is part of the topic, so nobody else can be listening to it."""
-    return f"task {id} {owner!r}"
+    return f"{TASK_TOPIC_PREFIX}{id} {owner!r}"
 
 
 class ServerTask:
@@ -42,7 +45,7 @@ class ServerTask:
         self._started = trio.current_time()
         self.call: Call | None = call
         self.id = call.core.backend.new_id()
-        self.owner, self.caller = call.round.owner, call.round.caller
+        self.owner, self.caller = call.round.peer.owner, call.round.peer.caller
         self.kept_bytes = 0
         self.expiry = trio.CancelScope()
         now = _timestamp()
@@ -133,12 +136,12 @@ class Tasks:
             return False
         if round.reply is None:
             return False
-        while not self._shares.take(round.caller):
+        while not self._shares.take(round.peer.caller):
             if not self._collected:
                 raise over_limit("There are too many tasks", "max_tasks", limits.max_tasks)
             self._forget(next(iter(self._collected)))
         running_time = call.handler.timeout or limits.task_timeout
-        if not call.timer:
+        if call.handler.timeout is None:
             call.scope.deadline = trio.current_time() + running_time
         task = call.task = ServerTask(call, running_time)
         self._tasks[task.id] = task
@@ -148,18 +151,21 @@ class Tasks:
     def may_listen(self, id: str, owner: Owner) -> bool:
         if task := self._tasks.get(id):
             return task.owner == owner
-        return self._core.backend.shared and not self._core.backend.is_local(id)
+        return self._core.backend.is_remote(id)
 
     async def serve(self, call: Call) -> Answer | None:
         """Answer `tasks/get`, `tasks/update` and `tasks/cancel`."""
         round, request = call.round, call.round.request
         require_capabilities(TASKS, round.meta.capabilities)
-        unknown = RpcError(INVALID_PARAMS, f"Unknown or expired task: {quoted(request.name)}")
         if request.name and not self._core.backend.is_local(request.name):
-            return await self._core.backend.relay(request.name, call, unknown)
+            return await self._core.backend.relay(request.name, call, _unknown(request))
+        return self.answer(request, round.peer.owner)
+
+    def answer(self, request: Request, owner: Owner) -> Result:
+        """Answer for one of this worker's tasks, whichever worker took the request."""
         task = self._tasks.get(request.name or "")
-        if task is None or task.owner != round.owner:
-            raise unknown
+        if task is None or task.owner != owner:
+            raise _unknown(request)
         if request.method == "tasks/get":
             if not task.call:
                 self._collected[task] = None
@@ -177,6 +183,7 @@ class Tasks:
         try:
             with task.expiry:
                 await trio.sleep(self._core.limits.task_result_ttl)
+            self._core.backend.forget_task(task.id)  # not at shutdown, which it must outlast
         finally:
             self._forget(task)
 
@@ -186,6 +193,10 @@ class Tasks:
             self._shares.give_back(task.caller)
             self._core.budget.used -= task.kept_bytes
             task.expiry.cancel()
+
+
+def _unknown(request: Request) -> RpcError:
+    return RpcError(INVALID_PARAMS, f"Unknown or expired task: {quoted(request.name)}")
 
 
 def _timestamp() -> str:

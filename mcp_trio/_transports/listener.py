@@ -52,7 +52,9 @@ async def bind_tcp(host: str, port: int, stack: ExitStack) -> list[socket.socket
 class Acceptor:
     """Starts a task in `nursery` for each connection. The longest idle one makes room."""
 
-    def __init__(self, engine: Engine, nursery: trio.Nursery) -> None:
+    def __init__(self, engine: Engine, nursery: trio.Nursery, *, takes_turns: bool) -> None:
+        """If other processes accept from the same sockets, `takes_turns` leaves them a share."""
+        self._batch = 1 if takes_turns else _ACCEPTS_PER_TURN
         self._engine = engine
         self._nursery = nursery
         self._room = min(engine.limits.max_connections, _descriptor_room())
@@ -63,12 +65,12 @@ class Acceptor:
         listener.setblocking(False)
         while True:
             await trio.lowlevel.wait_readable(listener)
-            if self._room <= 0 or not self.accept_waiting(listener, speak):
+            if self._room <= 0 or not self.accept_waiting(listener, speak, self._batch):
                 await self._make_room()
 
-    def accept_waiting(self, listener: socket.socket, speak: Speak) -> bool:
+    def accept_waiting(self, listener: socket.socket, speak: Speak, most: int = _BACKLOG) -> bool:
         """Take the connections that the kernel has ready. Return false if resources ran out."""
-        for _ in range(min(self._room, _ACCEPTS_PER_TURN)):
+        for _ in range(min(self._room, most)):
             try:
                 accepted, address = listener.accept()
                 stream = SocketStream(accepted)

@@ -1,0 +1,1 @@
+"""Several workers as one server, through Redis or Valkey. Only `Backend.at` imports this."""

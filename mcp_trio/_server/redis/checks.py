@@ -1,0 +1,45 @@
+"""The checks that every worker must agree on: rate limits, and the first use of a proof.
+
+Redis works on these records itself, so they carry no MAC. They are named by a digest, and hold
+nothing about the caller.
+"""
+
+from collections.abc import Sequence
+from hashlib import sha256
+
+from ..rate_limits import Charge, Shortfall
+from .link import Link, milliseconds
+from .records import VERSION
+
+# ARGV has the capacity and the rate of each bucket in KEYS. A bucket expires once it is full.
+_TAKE = """
+local time = redis.call('TIME')
+local now, left = time[1] + time[2] / 1e6, {}
+for i, key in ipairs(KEYS) do
+  local capacity, rate = tonumber(ARGV[2 * i - 1]), tonumber(ARGV[2 * i])
+  local tokens, at = string.match(redis.call('GET', key) or '', '^1 (%S+) (%S+)$')
+  left[i] = tokens and math.min(capacity, tokens + math.max(0, now - at) * rate) or capacity
+  if left[i] < 1 then return {i - 1, tostring((1 - left[i]) / rate)} end
+end
+for i, key in ipairs(KEYS) do
+  local refill = math.min(1e9, (ARGV[2 * i - 1] - left[i] + 1) / ARGV[2 * i])
+  local record = string.format('1 %.6f %.6f', left[i] - 1, now)
+  redis.call('SET', key, record, 'PX', string.format('%d', refill * 1000 + 1))
+end
+"""
+
+
+async def take(link: Link, charges: Sequence[Charge]) -> Shortfall | None:
+    keys = [_key(link, "bucket", f"{charge.kind} {charge.key}") for charge in charges]
+    terms = [term for _, _, limit in charges for term in (limit.capacity, limit.per_second)]
+    empty = await link.command(b"EVAL", _TAKE, len(keys), *keys, *terms)
+    return Shortfall(charges[empty[0]].kind, float(empty[1])) if empty else None
+
+
+async def first_use(link: Link, name: str, ttl: float) -> bool:
+    key = _key(link, "used", name)
+    return bool(await link.command(b"SET", key, VERSION, b"NX", b"PX", milliseconds(ttl)))
+
+
+def _key(link: Link, kind: str, name: str) -> str:
+    return f"{link.prefix}{kind}:{sha256(ascii(name).encode()).hexdigest()[:32]}"

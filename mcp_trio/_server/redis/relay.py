@@ -1,0 +1,186 @@
+"""Carrying a request to the worker that has its task or parked call, and the reply back.
+
+The worker that took the request checks its token, and runs the middleware around a task method.
+The one that has the call checks scopes and ownership and charges the rate limit. So each is done
+once. Notifications flow within a window, so a slow client slows the handler as it would locally.
+"""
+
+import itertools
+import math
+from dataclasses import fields
+from typing import Any, NamedTuple
+
+import trio
+from msgspec import Raw
+
+from ..._protocol.codec import decode
+from ..._protocol.errors import RpcError
+from ..._protocol.jsonrpc import Request, encode_error, encode_result
+from ..._protocol.limits import KIB
+from ..._protocol.principal import Principal
+from ..call import Call
+from ..context import Context
+from ..engine import Engine
+from ..failures import as_rpc_error
+from ..parked import resumes_parked_call
+from ..schemas import to_json
+from ..seam import Handle, Peer
+from .link import Link
+from .records import Ack, Ask, Cancel, Finish, Notify
+
+_WINDOW_BYTES = 64 * KIB
+
+
+class NobodyThere(Exception):
+    """The request reached no worker."""
+
+
+class _Waiting(NamedTuple):
+    worker: str
+    replies: trio.MemorySendChannel[Notify | Finish]
+
+
+class Asking:
+    """The requests that this worker has passed to others."""
+
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self._numbers = itertools.count()
+        self._waiting: dict[int, _Waiting] = {}
+
+    async def ask(self, worker: str, call: Call) -> bytes | None:
+        """The response, or `None` if the request was given up. Cancelling this cancels it there."""
+        link, round, number = self._link, call.round, next(self._numbers)
+        frame, peer, headers = Raw(round.request.frame), round.peer, Context[Any](call).headers
+        ask = Ask(link.worker, number, frame, peer.address, dict(headers), _plain(peer.principal))
+        sender, replies = trio.open_memory_channel[Notify | Finish](math.inf)  # see the window
+        self._waiting[number] = _Waiting(worker, sender)
+        reply, taken = None, 0
+        try:
+            if not await link.send(link.channel_of(worker), ask):
+                raise NobodyThere
+            async for reply in replies:
+                if isinstance(reply, Finish):
+                    return bytes(reply.frame) or None
+                round.notify(bytes(reply.frame))
+                await round.drained()
+                taken += len(reply.frame)
+                if taken >= _WINDOW_BYTES // 2:
+                    link.post(worker, Ack(link.worker, number, taken))
+                    taken = 0
+            return None
+        finally:
+            self._waiting.pop(number, None)
+            if not isinstance(reply, Finish):
+                link.post(worker, Cancel(link.worker, number))
+
+    def hear(self, reply: Notify | Finish) -> None:
+        if waiting := self._waiting.get(reply.number):
+            waiting.replies.send_nowait(reply)
+
+    def give_up(self, worker: str | None = None) -> None:
+        """Stop waiting for one worker, or for all."""
+        for number, waiting in list(self._waiting.items()):
+            if worker in (None, waiting.worker):
+                self._waiting.pop(number).replies.close()
+
+
+class Answering:
+    """The requests that other workers have passed to this one."""
+
+    def __init__(self, link: Link, engine: Engine) -> None:
+        self.link = link
+        self._engine = engine
+        self._open: dict[tuple[str, int], _RemoteReply] = {}
+        self._emptied = trio.lowlevel.ParkingLot()
+
+    def hear(self, message: Ask | Ack | Cancel) -> None:
+        if isinstance(message, Ask):
+            self._start(message)
+        elif reply := self._open.get((message.worker, message.number)):
+            if isinstance(message, Ack):
+                reply.acknowledge(message.size)
+            else:
+                reply.cancel()
+
+    def give_up(self, worker: str | None = None) -> None:
+        """Cancel the requests of one worker, or of all: their clients have gone with them."""
+        for (asker, _), reply in list(self._open.items()):
+            if worker in (None, asker):
+                reply.cancel()
+
+    async def wait_until_idle(self) -> None:
+        while self._open:
+            await self._emptied.park()
+
+    def close(self, key: tuple[str, int], frame: bytes | None) -> None:
+        if self._open.pop(key, None):
+            self.link.post(key[0], Finish(key[1], Raw(frame or b"")))
+        if not self._open:
+            self._emptied.unpark_all()
+
+    def _start(self, ask: Ask) -> None:
+        key = (ask.worker, ask.number)
+        request = Request(bytes(ask.frame))
+        peer = Peer(ask.address, ask.headers, Principal(**ask.principal) if ask.principal else None)
+        reply = self._open[key] = _RemoteReply(self, key)
+        if not self._engine.lifetime.open:
+            reply.finish(None)
+        elif resumes_parked_call(request):
+            reply.handle = self._engine.start(request, peer, reply)
+        else:
+            reply.finish(self._answer_for_task(request, peer))
+
+    def _answer_for_task(self, request: Request, peer: Peer) -> bytes:
+        core = self._engine.core
+        assert request.id is not None
+        try:
+            result = core.tasks.answer(request, peer.owner)
+            frame = encode_result(request.id, core.signed(result))
+            core.check_size(frame)
+        except Exception as failure:
+            return encode_error(request.id, as_rpc_error(failure, request))
+        return frame
+
+
+class _RemoteReply:
+    def __init__(self, table: Answering, key: tuple[str, int]) -> None:
+        self.handle: Handle | None = None
+        self._table = table
+        self._key = key
+        self._unacknowledged = 0.0
+        self._room = trio.lowlevel.ParkingLot()
+
+    @property
+    def backed_up(self) -> bool:
+        return self._unacknowledged > _WINDOW_BYTES
+
+    async def drained(self) -> None:
+        while self.backed_up:
+            await self._room.park()
+
+    def notify(self, frame: bytes) -> None:
+        worker, number = self._key
+        self._unacknowledged += len(frame)
+        self._table.link.post(worker, Notify(number, Raw(frame)))
+
+    def finish(self, frame: bytes | None, error: RpcError | None = None) -> None:
+        self._table.close(self._key, frame)
+        self.acknowledge(math.inf)
+
+    def acknowledge(self, size: float) -> None:
+        self._unacknowledged -= size
+        self._room.unpark_all()
+
+    def cancel(self) -> None:
+        if self.handle:
+            self.handle.cancel()
+        self.finish(None)
+
+
+def _plain(principal: Principal | None) -> dict[str, Any] | None:
+    if principal is None:
+        return None
+    members = {field.name: getattr(principal, field.name) for field in fields(principal)}
+    plain: dict[str, Any] = decode(to_json({**members, "claims": dict(principal.claims)}))
+    return plain
