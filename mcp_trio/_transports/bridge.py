@@ -25,7 +25,10 @@ from .._protocol.capabilities import require_capabilities
 from .._protocol.errors import (
     HEADER_MISMATCH,
     INTERNAL_ERROR,
+    INVALID_PARAMS,
+    METHOD_NOT_FOUND,
     McpError,
+    ResourceNotFound,
     RpcError,
     over_limit,
     quoted,
@@ -45,6 +48,7 @@ _EVERYTHING: JsonObject = {
     meta.CLIENT_CAPABILITIES: {"elicitation": {"form": {}, "url": {}}, "sampling": {}, "roots": {}},
     meta.LOG_LEVEL: "debug",
 }
+_NOT_CACHED: JsonObject = {"ttlMs": 0, "cacheScope": "private"}
 _FIRST_PAUSE_SECONDS, _MAX_PAUSE_SECONDS = 0.05, 2
 
 
@@ -79,6 +83,8 @@ class _Bridge:
                 await self._greet()
             return await self._answer(call.round)
         except RpcError as error:
+            if isinstance(error, ResourceNotFound) and error.code != INVALID_PARAMS:
+                raise ResourceNotFound(error.uri) from None  # an older server's code for it
             raise RpcError(error.code, error.message, error.data) from None
         except McpError as error:
             logger.warning("%s", error)
@@ -110,13 +116,17 @@ class _Bridge:
                 result = await self._ask(round)
                 if method == "tools/list":
                     self._tools = {}
-        self._check_questions(round, result)
+        kind = decode_result(result, _Kind).resultType
+        if kind is None:
+            return _modernized(round.request.method, result)
+        if kind == "input_required":
+            self._check_questions(round, result)
         return Encoded(dict, result)
 
     async def _call_tool(self, round: Round) -> msgspec.Raw:
         """The mirrored headers are checked on the way in, and made afresh on the way out."""
         headers, request = round.peer.headers, round.request
-        if not (self._link.mirrors_headers or any(name.startswith("mcp-") for name in headers)):
+        if not (self._link.mirrors_headers or _has_mirrored_headers(round)):
             return await self._ask(round)
         modern = "mcp-method" in headers and headers.get("mcp-protocol-version") == PROTOCOL_VERSION
         check = check_headers if modern else check_sent_headers
@@ -144,7 +154,9 @@ class _Bridge:
                     tools = await self._client.list_tools(
                         meta={meta.CLIENT_CAPABILITIES: capabilities}
                     )
-                except RpcError:
+                except RpcError as error:
+                    if error.code != METHOD_NOT_FOUND and _has_mirrored_headers(round):
+                        raise  # a gateway may have trusted headers that we cannot check
                     tools = []
                 self._tools = {tool.name: _parameters(tool.input_schema) for tool in tools}
             return self._tools.get(name, ())
@@ -177,7 +189,7 @@ class _Bridge:
 
     def _check_questions(self, round: Round, result: msgspec.Raw) -> None:
         """An older server asks without knowing what this one client can answer."""
-        if (abandon := getattr(self._link, "abandon", None)) and _asks(result):
+        if abandon := getattr(self._link, "abandon", None):
             try:
                 asking = msgspec.json.decode(result, type=InputRequiredResult)
                 needed = capabilities_for((asking.input_requests or {}).values())
@@ -282,8 +294,14 @@ class _Kind(msgspec.Struct):
     resultType: Any = None
 
 
-def _asks(result: msgspec.Raw) -> bool:
-    return bool(decode_result(result, _Kind).resultType == "input_required")
+def _modernized(method: str, result: msgspec.Raw) -> JsonObject:
+    """An older server's result, with the members that today's clients may insist on."""
+    cacheable = method.endswith("/list") or method == "resources/read"
+    return (_NOT_CACHED if cacheable else {}) | decode_result(result, dict)
+
+
+def _has_mirrored_headers(round: Round) -> bool:
+    return any(name.startswith(("mcp-method", "mcp-param-")) for name in round.peer.headers)
 
 
 def _asks_for_progress(progress: object) -> None:

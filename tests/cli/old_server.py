@@ -23,5 +23,9 @@ for message in map(json.loads, sys.stdin):
         case {"id": str(id), "result": {"content": {"name": name}}}:
             content = [{"type": "text", "text": f"Hello, {name}"}]
             send(id=int(id.split()[1]), result={"content": content})
+        case {"method": "tools/list", "id": id}:
+            send(id=id, result={"tools": [{"name": "greet", "inputSchema": {"type": "object"}}]})
+        case {"method": "resources/read", "id": id}:
+            send(id=id, error={"code": -32002, "message": "Resource not found"})
         case {"method": _, "id": id}:
             send(id=id, error={"code": -32601, "message": "Method not found"})

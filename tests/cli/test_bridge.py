@@ -7,7 +7,17 @@ from pathlib import Path
 import pytest
 import trio
 
-from mcp_trio import Command, Context, Http, Principal, RpcError, Server, connect, types
+from mcp_trio import (
+    Command,
+    Context,
+    Http,
+    Principal,
+    ResourceNotFound,
+    RpcError,
+    Server,
+    connect,
+    types,
+)
 from mcp_trio._transports.bridge import bridge_to
 from mcp_trio.auth import FixedTokens
 from tests.auth.provider import http
@@ -131,6 +141,18 @@ async def test_a_mirrored_header_that_disagrees_is_refused(bridged, sent):
     assert (reply.status, json.loads(reply.body)["error"]["code"]) == (400, -32020)
 
 
+async def test_a_call_whose_headers_cannot_be_checked_is_refused(bridged, sample):
+    @sample.server.middleware
+    async def unlisted(request, call_next):
+        if request.method == "tools/list":
+            raise RpcError(9, "no lists")
+        return await call_next(request)
+
+    async with connect((await bridged(far="ws")).urls[0]) as client:
+        with pytest.raises(RpcError, match="no lists"):
+            await client.call_tool("route", {"region": "eu"})
+
+
 async def test_a_tool_whose_headers_change_can_still_be_called(bridged, sample):
     async with connect((await bridged()).urls[0]) as client:
         await client.call_tool("route", {"region": "eu"})
@@ -170,6 +192,21 @@ async def test_an_older_server_asks_only_the_clients_that_can_answer(nursery):
         with pytest.raises(RpcError, match="must declare these capabilities: elicitation"):
             await unable.call_tool("greet")
         assert text(await able.call_tool("greet")) == "Hello, Ada"
+
+
+async def test_an_older_servers_answers_take_todays_form():
+    async with connect(bridge_to(Command(OLD_SERVER), {}, shared=False)) as client:
+        listed = await client.request("tools/list")
+        assert {"resultType": "complete", "ttlMs": 0}.items() <= listed.items()
+        with pytest.raises(ResourceNotFound) as missing:
+            await client.read_resource("notes://a")
+        assert missing.value.code == -32602
+
+
+async def test_an_older_host_reaches_an_older_server():
+    async with old_host(*BRIDGE, shlex.join(OLD_SERVER)) as host:
+        assert (await host.ask("initialize", **HELLO))["result"]["instructions"] == "Old but sound"
+        assert (await host.ask("tools/list"))["result"]["tools"][0]["name"] == "greet"
 
 
 async def test_a_stdio_server_goes_onto_the_network_and_is_started_again(tmp_path):

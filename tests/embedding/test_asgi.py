@@ -144,6 +144,19 @@ async def test_a_client_signs_in_through_metadata_under_the_prefix(nursery):
             assert (await client.call_tool("whoami")).content[0].text
 
 
+async def test_the_host_can_route_the_origins_metadata_to_the_app():
+    public, well_known = "https://example.com/api/mcp", "/.well-known/oauth-protected-resource"
+    auth = ResourceServer(
+        FixedTokens({"secret": "ada"}), url=public, authorization_servers=["https://example.com"]
+    )
+    server = Sample().server
+    app = AsgiApp(server, auth=auth)
+    routes = Mount("/api", app), Route(well_known + "/{rest:path}", app)
+    async with hypercorn(site(server, *routes)) as origin:
+        reply = await http("GET", f"{origin}{well_known}/api/mcp")
+    assert json.loads(reply.body)["resource"] == public
+
+
 async def test_a_handshake_era_session_is_kept_between_requests():
     def message(method, **params):
         return json.dumps({"jsonrpc": "2.0", "id": 1, "method": method, "params": params}).encode()

@@ -106,7 +106,10 @@ def test_many_threads_share_a_client_and_many_clients_a_server(sample):
     assert sample.lifespan_events == ["start", "stop"]
 
 
-def test_ctrl_c_cancels_the_call_and_leaves_the_client_usable(sample):
+def test_ctrl_c_cancels_the_call_and_leaves_the_client_usable(sample, request):
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # it may be ignored
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
+
     def interrupt():
         sample.hanging.wait(20)
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
