@@ -37,9 +37,7 @@ def listen_unix(endpoint: Unix) -> Iterator[tuple[socket.socket, Speak]]:
     with socket.socket(socket.AF_UNIX) as listener:
         try:
             path = given.parent.resolve() / given.name
-            with suppress(FileExistsError):
-                path.parent.mkdir(0o700)
-            _check_directories(path, endpoint.mode)
+            _prepare_directory(path, endpoint.mode)
             _remove_if_stale(given)
             ours = _bind(listener, path, endpoint.mode)
         except OSError as error:
@@ -68,9 +66,14 @@ def _checked_path(endpoint: Unix) -> str:
     return endpoint.path
 
 
-def _check_directories(path: Path, mode: int) -> None:
-    """Whoever can rename anything on the way to the socket can put their own in its place."""
-    for directory in path.parents:
+def _prepare_directory(path: Path, mode: int) -> None:
+    """Make the socket's directory if need be, and check that nobody else can change the way to it.
+
+    Whoever can rename any part of the path can put a socket of their own in its place.
+    """
+    for directory in reversed(path.parents):
+        if directory == path.parent and not directory.exists():
+            directory.mkdir(0o700, exist_ok=True)
         status = directory.stat()
         if directory == path.parent:
             trusted = stat.S_IWGRP if mode & stat.S_IRWXG else 0

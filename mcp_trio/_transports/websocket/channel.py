@@ -9,6 +9,7 @@ import h11
 import trio
 from trio_websocket import ConnectionRejected, WebSocketConnection, wrap_client_stream
 from wsproto.frame_protocol import CloseReason
+from wsproto.utilities import LocalProtocolError
 
 from ..._client.link import Interrupted
 from ..._nursery import open_background
@@ -28,6 +29,7 @@ from .wire import SETTINGS, SUBPROTOCOL, Wire
 _FAREWELL_SECONDS = 0.25
 _END_OF_HEAD = re.compile(rb"\n\r?\n")
 _UPGRADING = re.compile(rb"HTTP/1\.\d 101\b")
+_REFUSING = re.compile(rb"HTTP/1\.\d ([2-5]\d\d)\b")
 
 
 class Rejected(InvalidResponse):
@@ -41,29 +43,24 @@ async def open_channel(
     dialer: Dialer, url: Url, headers: Mapping[str, str]
 ) -> AsyncIterator["WebSocketChannel"]:
     """Connect and upgrade, within the caller's cancel scope. Failure is a `TransportError`."""
-    fields = [(name.encode(), value.strip().encode()) for name, value in headers.items()]
-    host = dict(fields).get(b"host", b"").decode() or url.origin.host_header
-    fields = [field for field in fields if field[0] != b"host"]
-    try:
-        h11.Request(method="GET", target=url.target, headers=[(b"host", host.encode()), *fields])
-    except h11.LocalProtocolError:
-        # Its message would show the value, which may be a secret.
-        raise ValueError("A header has a name or a value that HTTP does not allow") from None
+    fields = dict(_checked_header(*header) for header in headers.items())
+    host = fields.pop(b"host", b"").decode() or url.origin.host_header
     stream = await dialer.dial(url.origin.host, url.origin.port, secure=url.origin.secure)
     try:
         async with open_background() as writer:
             channel = WebSocketChannel(stream, writer, dialer.limits)
             try:
                 async with open_background() as reader:
-                    await channel.upgrade(reader, host, url.target, fields)
+                    await channel.upgrade(reader, host, url.target, list(fields.items()))
                     yield channel
                 await channel.say_goodbye()
             finally:
                 channel.outbox.close()  # or a late cancellation would start a task in `writer`
     except ConnectionRejected as rejection:
         raise _explain(rejection) from None
-    except UnicodeError:
-        raise InvalidResponse("The server's reply to the upgrade is not ASCII") from None
+    # trio-websocket meets a handshake that it cannot parse by trying to send a server's answer.
+    except (h11.LocalProtocolError, LocalProtocolError, UnicodeError):
+        raise channel.not_an_upgrade("is not valid") from None
     finally:
         stream.close()
 
@@ -110,15 +107,15 @@ class WebSocketChannel(Wire):
         if _UPGRADING.match(self._reply) and (end := _END_OF_HEAD.search(self._reply, 0, limit)):
             self.upgraded, self.unread = True, self._reply[end.end() :]
             return self._reply[start : end.end()]
-        if len(self._reply) > limit and (start > limit or _UPGRADING.match(self._reply)):
-            raise self._not_an_upgrade(f"is too large: the limit max_head_bytes is {limit}")
-        if not data:
-            raise self._not_an_upgrade("ended early")
-        return data
-
-    async def aclose(self) -> None:
-        """trio-websocket closes a client's stream only for a handshake that it cannot parse."""
-        raise self._not_an_upgrade("is not valid")
+        if data and len(self._reply) <= limit:
+            return data
+        if status := _REFUSING.match(self._reply):  # its body has no length, or is too long to show
+            head = self._reply[:limit].partition(b"\r\n\r\n")[0].split(b"\r\n")[1:]
+            fields = [line.partition(b":") for line in head]
+            headers = tuple((name.lower(), value.strip()) for name, _, value in fields)
+            raise ConnectionRejected(int(status[1]), headers, None)
+        too_large = f"is too large: the limit max_head_bytes is {limit}"
+        raise self.not_an_upgrade(too_large if data else "ended early")
 
     async def read_into(self, deliver: Deliver) -> None:
         if not self.error:
@@ -140,7 +137,7 @@ class WebSocketChannel(Wire):
         except STREAM_ERRORS:
             pass
 
-    def _not_an_upgrade(self, fault: str) -> InvalidResponse:
+    def not_an_upgrade(self, fault: str) -> InvalidResponse:
         status_line = quoted(self._reply.partition(b"\r")[0], 80)
         return InvalidResponse(f"The reply to the WebSocket upgrade, {status_line}, {fault}")
 
@@ -155,6 +152,13 @@ class WebSocketChannel(Wire):
 
     def _on_broken(self) -> None:
         self.reading.deadline = trio.current_time() + _FAREWELL_SECONDS
+
+
+def _checked_header(name: str, value: str) -> tuple[bytes, bytes]:
+    try:
+        return h11.Response(status_code=200, headers=[(name, value.strip())]).headers[0]
+    except (h11.LocalProtocolError, UnicodeError):  # h11 would show the value, which may be secret
+        raise ValueError(f"The header {quoted(name)} cannot be sent in HTTP") from None
 
 
 def _explain(rejection: ConnectionRejected) -> Rejected:

@@ -36,7 +36,7 @@ class _Connection:
         self.channel = channel
         self.link = link
         self.token = token
-        self.users = 1  # the link is one, for as long as it sends new requests here
+        self.users = 0  # its open calls, and the link for as long as it sends new requests here
 
     def release(self) -> None:
         self.users -= 1
@@ -66,19 +66,22 @@ class _WebSocketLink:
         return call
 
     async def connection_for(self, request: Outgoing, attempt: Attempt) -> _Connection:
+        # A server refuses a large request by closing, which must not cost the other calls.
+        shared = len(request.frame) <= self._options.limits.max_message_bytes
         while True:
             credential = await attempt.headers()
-            if connection := self._opened_with(credential):
+            if shared and (connection := self._opened_with(credential)):
                 return connection
             try:
                 async with self._connecting:
-                    connection = self._opened_with(credential) or await self._connect(credential)
+                    if shared and (connection := self._opened_with(credential)):
+                        return connection
+                    made: _Connection = await self._nursery.start(self._hold, credential, shared)
+                    return made
             except Rejected as rejected:
                 status = request.diagnostics.http_status = rejected.http_status
                 if not await attempt.should_retry(status or 0, rejected.headers):
                     raise
-            else:
-                return connection
 
     def abandon(self, request_state: str) -> None:
         """Tell a server of the handshake era that its questions will not be answered."""
@@ -96,21 +99,20 @@ class _WebSocketLink:
             return None if current.channel.ended.is_set() else current
         return None
 
-    async def _connect(self, credential: Mapping[str, str]) -> _Connection:
-        connection: _Connection = await self._nursery.start(self._hold, credential)
-        return connection
-
     async def _hold(
-        self, credential: Mapping[str, str], task_status: trio.TaskStatus[_Connection]
+        self, credential: Mapping[str, str], shared: bool, task_status: trio.TaskStatus[_Connection]
     ) -> None:
         headers = {**self._options.headers, **credential}
         async with open_channel(self._dialer, self._url, headers) as channel:
             async with open_multiplexed(lambda: nullcontext(channel), self._options) as link:
-                if self._current:
-                    self._current.release()
-                self._current = _Connection(channel, link, credential.get("authorization"))
+                connection = _Connection(channel, link, credential.get("authorization"))
+                if shared:
+                    if self._current:
+                        self._current.release()
+                    self._current = connection
+                    connection.users += 1
                 self._channels.add(channel)
-                task_status.started(self._current)
+                task_status.started(connection)
                 if not self._closed:
                     await channel.ended.wait()
                 self._channels.discard(channel)

@@ -13,6 +13,8 @@ from ..._protocol.lines import message_too_large
 
 # What keeping a fragment costs, however little is in it.
 _MIN_FRAGMENT_BYTES = 64
+# A read full of tiny frames would take long enough to hold up other connections.
+_FRAMES_PER_TURN = 256
 _LENGTH_BYTES = {126: 2, 127: 8}
 
 
@@ -42,10 +44,14 @@ class Meter:
         self.fault: Ending | None = None
 
     def admit(self, data: bytes) -> bytes:
-        """The part of `data` that comes before any fault."""
+        """The part of `data` to parse now. It stops at a fault, or else the rest comes again."""
         carried = len(self._header)
         frames, position, self._header = self._header + data, self._to_skip, b""
+        seen = 0
         while position < len(frames):
+            if (seen := seen + 1) > _FRAMES_PER_TURN:
+                frames, data = frames[:position], data[: position - carried]
+                break
             self._end_frame()
             start = position
             second = frames[start + 1] if start + 1 < len(frames) else 0

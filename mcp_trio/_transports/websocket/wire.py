@@ -82,6 +82,7 @@ class Wire(trio.abc.Stream):
             with self.reading:
                 await self._pass_on(websocket, deliver)
         finally:
+            self.reading.cancel()  # which keeps the reader's task from adding to the budget again
             self._meter.close()
         closed = websocket.closed
         if closed and closed.code != CloseReason.ABNORMAL_CLOSURE:
@@ -115,11 +116,14 @@ class Wire(trio.abc.Stream):
             return part
         meter, data = self._meter, b""
         if not meter.fault:
-            data, self.unread = self.unread or await self._listen(), b""
+            if self.unread:
+                await trio.lowlevel.checkpoint()
+            arrived = self.unread or await self._listen()
             if self.reading.cancel_called:
                 return b""
             before = meter.messages
-            data = meter.admit(data)
+            data = meter.admit(arrived)
+            self.unread = arrived[len(data) :]
             # Pongs must not keep half of a large message in the budget for ever.
             if not meter.held_bytes or meter.messages != before:
                 self._message_deadline = math.inf
