@@ -5,7 +5,7 @@ import json
 import math
 from decimal import Decimal
 from pathlib import Path
-from typing import Any
+from typing import Any, NewType
 
 import jsonschema_rs
 import pydantic
@@ -79,6 +79,7 @@ async def test_data_is_structured_content_and_one_json_block(annotation, value, 
     [
         (str, "[1]", [TextContent("[1]")]),
         (str, "a\udcff", [TextContent("a\ufffd")]),
+        (NewType("Name", str), "a", [TextContent("a")]),
         (str | None, None, []),
         (None, None, []),
         (ImageContent, IMAGE, [IMAGE]),

@@ -48,7 +48,8 @@ class ToolOutput:
                 shape = translator.shape(typing.cast(Any, typing.Union)[*members])
             except (TypeError, NameError) as error:
                 raise TypeError(f"the return type: {error}") from error
-            if root := _as_object(shape.schema, translator.definitions):
+            is_text = shape.wire is str and "format" not in shape.schema  # under another name
+            if not is_text and (root := _as_object(shape.schema, translator.definitions)):
                 self.schema = publish(
                     root, translator.definitions, inline_refs=inline_refs, output=True
                 )

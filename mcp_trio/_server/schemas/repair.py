@@ -5,6 +5,7 @@ once, and never tries one alternative of a union after another.
 """
 
 from decimal import Decimal
+from functools import partial
 from typing import Any, Literal
 
 import msgspec
@@ -41,9 +42,12 @@ class _Options:
         for member in members:
             for kind in _types(member):
                 self.by_type.setdefault(kind, []).append(member)
+        self._picky = any(member.keys() & {"enum", "const", "format"} for member in members)
 
     def fitting(self, value: Any) -> list[JsonObject]:
         members = self.by_type.get(json_type(value), [])
+        if not self._picky:
+            return members
         return [member for member in members if _allows(member, value)]
 
 
@@ -77,7 +81,7 @@ class Repair:
                 return value
             members = options.fitting(value := converted)
         if isinstance(value, dict):
-            member = max(members, key=lambda member: _likeness(member, value))
+            member = max(members, key=partial(_likeness, value)) if members[1:] else members[0]
             self._mend_keys(value, member)
             properties, other = member.get("properties", {}), member.get("additionalProperties")
             if "patternProperties" in member:
@@ -176,7 +180,7 @@ def _allows(schema: JsonObject, value: Any) -> bool:
     return value not in ("null", "") or schema.get("format") not in _NEVER_NULL_FORMATS
 
 
-def _likeness(schema: JsonObject, value: JsonObject) -> tuple[bool, int]:
+def _likeness(value: JsonObject, schema: JsonObject) -> tuple[bool, int]:
     """How well an object suits one member of a union: by its tags, then by its keys."""
     known = {k: child for k, child in schema.get("properties", {}).items() if k in value}
     tags_agree = all(_allows(c, value[k]) for k, c in known.items() if isinstance(c, dict))

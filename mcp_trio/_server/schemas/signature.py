@@ -96,7 +96,7 @@ class Signature:
 
     def bind_text(self, values: Mapping[str, str | list[str]]) -> dict[str, Any]:
         """Keyword arguments from a prompt's arguments or a URI's variables."""
-        bound: dict[str, Any] = bind(self._read, encode(dict(values)), self.input_schema, "text")
+        bound: dict[str, Any] = bind(self._read, encode(values), self.input_schema, "text")
         return bound
 
     def _fields(self, parameters: list[inspect.Parameter]) -> tuple[list[Field], Any]:
