@@ -71,7 +71,7 @@ def main(**options: Any) -> None:
                 file.parent.mkdir(parents=True, exist_ok=True)
         _raise_descriptor_limit()
         signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that no child is left
-        run = _run_target(options) if options["target"] else _run_suite(options)
+        run = _run_suite(options) if options["target"] is None else _run_target(options)
         if any(f.samples for result in run.results for f in result.subjects.values()):
             report.show(run)
         if options["json_file"]:
@@ -110,8 +110,8 @@ def _run_suite(options: dict[str, Any]) -> Run:
 
 
 def _run_target(options: dict[str, Any]) -> Run:
-    if not options["tool"]:
-        raise click.UsageError("--target needs --tool NAME.")
+    if not (options["target"].strip() and options["tool"]):
+        raise click.UsageError("--target needs a server, and --tool NAME.")
     if options["workload"] or options["transport"] or options["peer"]:
         raise click.UsageError("--workload, --transport and --peer do not apply to --target.")
     headers = {}

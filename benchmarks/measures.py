@@ -140,7 +140,7 @@ def _command(cell: Cell) -> Sampler:
     return sample
 
 
-def ask_client(client: Process) -> Sampler:
+def _ask_client(client: Process) -> Sampler:
     """Sample a program that runs `time_calls`."""
 
     def sample(seconds: float) -> Sample:
@@ -152,6 +152,7 @@ def ask_client(client: Process) -> Sampler:
         used = {"cpu": cpu / len(latencies), "memory": client.resident_bytes()}
         return summarize(latencies, elapsed) | used
 
+    sample(0)  # the first call connects, and loads whatever the library loads on demand
     return sample
 
 
@@ -168,7 +169,7 @@ def _client(cell: Cell) -> Sampler:
     expected = prose(row.size) if params["name"] == "echo" else "5"
     with cell.cores.of_subject():
         client = Process(cell.stack, program(cell.subject, row, expected=expected, **job))
-    return ask_client(client)
+    return _ask_client(client)
 
 
 def _listeners(cell: Cell) -> Sampler:

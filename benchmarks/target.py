@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
+import msgspec
 import trio
 
 import mcp_trio
@@ -88,7 +89,7 @@ class OwnServer:
             while (before := time.perf_counter()) < start + seconds or not latencies:
                 result = await client.call_tool(self.tool, call.params["arguments"])
                 if result.is_error:
-                    raise wrong_reply(repr(result.content).encode())
+                    raise wrong_reply(msgspec.json.encode(result.content), "The tool failed")
                 latencies.append(time.perf_counter() - before)
 
         tls = mcp_trio.ClientTls(ca=self.ca) if self.ca else None

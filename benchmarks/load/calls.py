@@ -102,6 +102,8 @@ class Request:
                 return None
         except LookupError:
             pass
+        if result.get("isError"):
+            raise wrong_reply(msgspec.json.encode(result.get("content")), "The tool failed")
         raise wrong_reply(msgspec.json.encode(result))
 
 
