@@ -19,6 +19,7 @@ from mcp_trio import (
     types,
 )
 from mcp_trio._nursery import open_background, open_nursery
+from tests.client.scripted import serve_tcp
 from tests.grpc.served import App, text_of
 from tests.serving import eventually
 from tests.tls.authority import client_tls, server_tls
@@ -192,9 +193,8 @@ async def test_a_port_that_serves_something_else_is_named_as_such():
             with pytest.raises(InvalidResponse, match="not gRPC: status 404") as caught:
                 await client.discover()
             assert caught.value.http_status == 404
-        listeners = await trio.open_tcp_listeners(0, host="127.0.0.1")
-        await nursery.start(trio.serve_listeners, speak_http1, listeners)
-        async with connect(f"grpc://127.0.0.1:{listeners[0].socket.getsockname()[1]}") as client:
+        port = await nursery.start(serve_tcp, speak_http1)
+        async with connect(f"grpc://127.0.0.1:{port}") as client:
             with pytest.raises(ConnectionLost, match="Cannot start HTTP/2"):
                 await client.discover()
 

@@ -36,6 +36,7 @@ def outcome(reply):
         ({"body": b"\0\xff\xff\xff\xff"}, (8, -32600)),
         ({"body": framed(b"\xff")}, (3, None)),
         ({"body": wrap(b"{")}, (3, -32700)),
+        ({"body": wrap(b'{"jsonrpc":"2.0","id":1,"method":"initialize"}')}, (3, -32022)),
         ({"body": wrap(b"[]")}, (3, -32600)),
         ({"body": wrap(b'{"jsonrpc":"2.0","method":"notifications/x"}')}, (0, None)),
     ],
