@@ -28,6 +28,7 @@ class Wire:
         self.headers = dict(headers)
         self._url = urlsplit(url)
         self._input = bytearray()
+        self._unended: list[bytes] = []
 
     def send(self, body: bytes, headers: Headers) -> None:
         raise NotImplementedError
@@ -42,12 +43,13 @@ class Wire:
         return f"{method} {path} HTTP/1.1\r\n{lines}".encode()
 
     def _lines(self, data: bytes) -> list[bytes]:
-        self._input += data
         if b"\n" not in data:
+            self._unended.append(data)
             return []
-        *lines, rest = bytes(self._input).split(b"\n")
-        self._input[:] = rest
-        return lines
+        first, *lines, rest = data.split(b"\n")
+        first = b"".join([*self._unended, first])
+        self._unended = [rest] if rest else []
+        return [first, *lines]
 
 
 class Lines(Wire):
@@ -141,7 +143,6 @@ class WebSocket(Wire):
         super().__init__(url, headers)
         self.ready = False
         self.output += (self._head("GET", self._UPGRADE), b"\r\n")
-        self._fragments: list[bytes] = []
 
     def send(self, body: bytes, headers: Headers) -> None:
         self._frame(self._TEXT, body)
@@ -172,17 +173,17 @@ class WebSocket(Wire):
             end = start + (size if start == 2 else int.from_bytes(buffer[2:start]))
             if len(buffer) < end:
                 break
-            payload, opcode = bytes(buffer[start:end]), first & 0x0F
+            payload, opcode = bytes(memoryview(buffer)[start:end]), first & 0x0F
             del buffer[:end]
             if opcode == self._CLOSE:
                 raise wrong_reply(payload[2:], f"Closed with {int.from_bytes(payload[:2])}")
             if opcode == self._PING:
                 self._frame(self._PONG, payload)
             elif opcode < self._CLOSE:
-                self._fragments.append(payload)
+                self._unended.append(payload)
                 if first & self._FINAL:
-                    messages.append(b"".join(self._fragments))
-                    self._fragments.clear()
+                    messages.append(b"".join(self._unended))
+                    self._unended.clear()
         return messages
 
 
@@ -290,7 +291,7 @@ class Grpc(Wire):
             last_of_length = 6
             while body[last_of_length] & 0x80:
                 last_of_length += 1
-            messages.append(bytes(body[last_of_length + 1 : end]))
+            messages.append(bytes(memoryview(body)[last_of_length + 1 : end]))
             self._unanswered.discard(stream)
             del body[:end]
         self._consumed += len(payload)
