@@ -2,6 +2,7 @@
 
 import errno
 import logging
+import math
 import os
 import socket
 import sys
@@ -21,6 +22,9 @@ Speak = Callable[[Connection], Awaitable[None]]
 _BACKLOG = 4096  # the kernel lowers it to its own limit
 _SPARE_DESCRIPTORS = 64  # for the handlers' own files
 _ACCEPTS_PER_TURN = 64
+# Workers pause after an accept, or the first to wake would take a whole burst of connections and
+# keep them. It is only so often each second, so that it never caps the rate of accepting.
+_PAUSE_SECONDS, _PAUSES_PER_SECOND = 0.001, 64
 _OUT_OF_RESOURCES = {errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM}
 
 
@@ -54,7 +58,7 @@ class Acceptor:
 
     def __init__(self, engine: Engine, nursery: trio.Nursery, *, takes_turns: bool) -> None:
         """If other processes accept from the same sockets, `takes_turns` leaves them a share."""
-        self._batch = 1 if takes_turns else _ACCEPTS_PER_TURN
+        self._takes_turns = takes_turns
         self._engine = engine
         self._nursery = nursery
         self._room = min(engine.limits.max_connections, _descriptor_room())
@@ -63,10 +67,17 @@ class Acceptor:
 
     async def accept_from(self, listener: socket.socket, speak: Speak) -> None:
         listener.setblocking(False)
+        pauses_left, renewed_at = 0, -math.inf
         while True:
             await trio.lowlevel.wait_readable(listener)
-            if self._room <= 0 or not self.accept_waiting(listener, speak, self._batch):
+            if self._takes_turns and trio.current_time() > renewed_at + 1:
+                pauses_left, renewed_at = _PAUSES_PER_SECOND, trio.current_time()
+            most = 1 if pauses_left else _ACCEPTS_PER_TURN
+            if self._room <= 0 or not self.accept_waiting(listener, speak, most):
                 await self._make_room()
+            elif pauses_left:
+                pauses_left -= 1
+                await trio.sleep(_PAUSE_SECONDS)
 
     def accept_waiting(self, listener: socket.socket, speak: Speak, most: int = _BACKLOG) -> bool:
         """Take the connections that the kernel has ready. Return false if resources ran out."""
