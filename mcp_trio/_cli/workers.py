@@ -139,7 +139,7 @@ class _Supervisor:
         sockets: ExitStack,
     ) -> None:
         # This engine never runs. With it, binding checks all that a worker's would.
-        bound = await bind(endpoints, Engine(Lifetime(self._core)), workers, sockets)
+        bound = await bind(endpoints, Engine(Lifetime(self._core)), sockets)
         descriptors = [[listener.fileno() for listener in one.sockets] for one in bound]
         self._orders = _Orders(self._core.keys.secrets, descriptors)
         ready = trio.Semaphore(0)

@@ -76,9 +76,13 @@ class Request:
 
     `name` is the tool, prompt, resource URI or task that it is about, and `meta` its `_meta`; each
     is `None` if it is absent or of the wrong type. `arguments` is still JSON, and empty if absent.
+    `request_state` and `input_responses` are what a retry brings, unchecked.
     """
 
-    __slots__ = ("_common", "arguments", "frame", "id", "meta", "method", "name")
+    __slots__ = (
+        *("_common", "arguments", "frame", "id", "input_responses"),
+        *("meta", "method", "name", "request_state"),
+    )
 
     def __init__(self, frame: bytes) -> None:
         """Decode a frame, or raise `BadMessage`."""
@@ -98,6 +102,8 @@ class Request:
         self.name: str | None = name if type(name) is str else None
         self.meta: JsonObject | None = common.meta if type(common.meta) is dict else None
         self.arguments = common.arguments
+        self.request_state: object = common.requestState
+        self.input_responses: object = common.inputResponses
 
     @classmethod
     def build(cls, id: RequestId, method: str, params: Any) -> "Request":
@@ -108,16 +114,6 @@ class Request:
     def cursor(self) -> object:
         """The page that is asked for, as it was sent."""
         return self._common.cursor
-
-    @property
-    def request_state(self) -> object:
-        """The state that a retry echoes, as it was sent."""
-        return self._common.requestState
-
-    @property
-    def input_responses(self) -> object:
-        """The answers that a retry brings, as they were sent."""
-        return self._common.inputResponses
 
     @property
     def cancelled_id(self) -> RequestId | None:

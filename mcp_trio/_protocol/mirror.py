@@ -22,7 +22,9 @@ MAX_SAFE_INTEGER = 2**53 - 1
 
 _TOKEN = re.compile(r"[!#$%&'*+\-.^_`|~0-9A-Za-z]+")
 _NUMBER = re.compile(r"-?[0-9]{1,30}(\.[0-9]{1,30})?")
-_BASE64_START, _BASE64_END = "=?base64?", "?="
+_WRAPPED = re.compile(r"=\?base64\?(.*)\?=")
+# A header value that stands for itself.
+_is_literal = re.compile(rf"(?!{_WRAPPED.pattern}\Z)[\t -~]*").fullmatch
 # Keywords whose values are data, or maps from names that the author chose to schemas.
 _DATA_KEYWORDS = frozenset({"const", "default", "enum", "examples"})
 _SCHEMA_MAPS = frozenset(
@@ -116,10 +118,10 @@ def check_headers(
         raise _mismatch("MCP-Protocol-Version", version, declared)
     if version != PROTOCOL_VERSION:
         raise unsupported_version(version)
-    method = headers.get("mcp-method")
-    if method != request.method or not _is_plain(method):
+    method, name = headers.get("mcp-method"), headers.get("mcp-name")
+    if method != request.method or not _is_literal(method):
         raise _mismatch("Mcp-Method", method, request.method)
-    if request.name is not None and not _agrees(name := headers.get("mcp-name"), request.name):
+    if request.name is not None and not _agrees(name, request.name):
         raise _mismatch("Mcp-Name", name, request.name)
     if parameters:
         _check_parameters(headers, request, parameters)
@@ -157,7 +159,7 @@ def _check_parameters(
 def _agrees(sent: str | None, value: object) -> bool:
     if sent is None or value is None:
         return sent is value
-    text = _unwrap(sent)
+    text = sent if _is_literal(sent) else _unwrap(sent)
     if text is None:
         return False
     if isinstance(value, bool):
@@ -167,27 +169,17 @@ def _agrees(sent: str | None, value: object) -> bool:
     return text == value
 
 
-def _is_plain(text: str) -> bool:
-    return text.isascii() and text.replace("\t", " ").isprintable()
-
-
-def _is_wrapped(text: str) -> bool:
-    return text.startswith(_BASE64_START) and text.endswith(_BASE64_END)
-
-
 def _wrap(text: str) -> str:
-    if _is_plain(text) and text == text.strip() and not _is_wrapped(text):
+    if _is_literal(text) and text == text.strip():
         return text
-    return _BASE64_START + base64.b64encode(text.encode()).decode() + _BASE64_END
+    return f"=?base64?{base64.b64encode(text.encode()).decode()}?="
 
 
 def _unwrap(sent: str) -> str | None:
-    """The text that a header value stands for, or `None` if it is malformed."""
-    if not _is_wrapped(sent):
-        return sent if _is_plain(sent) else None
+    """The text in a wrapped header value, or `None` if it is malformed."""
+    wrapped = _WRAPPED.fullmatch(sent)
     try:
-        encoded = sent[len(_BASE64_START) : -len(_BASE64_END)]
-        return base64.b64decode(encoded, validate=True).decode()
+        return base64.b64decode(wrapped[1], validate=True).decode() if wrapped else None
     except ValueError:
         return None
 

@@ -13,9 +13,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 import trio
 from msgspec import Raw
 
+from .._protocol.budget import SMALL_MESSAGE_BYTES
 from .._protocol.capabilities import RequestMeta
-from .._protocol.errors import RpcError, quoted
-from .._protocol.jsonrpc import Request, encode_error, encode_result
+from .._protocol.codec import encode
+from .._protocol.errors import RpcError, over_limit, quoted
+from .._protocol.jsonrpc import Message, Request, encode_error
+from .._protocol.methods import LISTEN
 from ..types import JsonObject, Result
 from .failures import as_rpc_error, failure_in
 from .seam import Owner as Owner
@@ -97,23 +100,18 @@ class Round:
     def finish(self, outcome: Answer | RpcError) -> None:
         if self.reply is None:
             return
-        error = outcome if isinstance(outcome, RpcError) else None
+        id, core, error = self.request.id, self.engine.core, None
         try:
-            frame = self._encode(outcome)
+            if isinstance(outcome, RpcError):
+                frame, error = encode_error(id, outcome), outcome
+            else:
+                frame = encode(Message("2.0", id, None, None, core.signed(outcome)))
+                core.check_size(frame)
         except Exception as failure:
             error = as_rpc_error(failure, self.request)
-            frame = encode_error(self.request.id, error)
+            frame = encode_error(id, error)
         if reply := self._close(error.code if error else "ok"):
             reply.finish(frame, error)
-
-    def _encode(self, outcome: Answer | RpcError) -> bytes:
-        id, core = self.request.id, self.engine.core
-        assert id is not None
-        if isinstance(outcome, RpcError):
-            return encode_error(id, outcome)
-        frame = encode_result(id, core.signed(outcome))
-        core.check_size(frame)
-        return frame
 
     def _close(self, ending: str | int) -> Reply | None:
         reply, self.reply = self.reply, None
@@ -139,17 +137,30 @@ class Round:
 class Call:
     """The work that a request started. `round` is its latest round, which may be closed."""
 
-    __slots__ = ("core", "handler", "inquiry", "round", "scope", "task", "timer")
+    __slots__ = (
+        *("_counted", "_held_bytes", "core", "handler"),
+        *("inquiry", "round", "scope", "task", "timer"),
+    )
 
     def __init__(self, round: Round) -> None:
-        self.core = round.engine.core
+        """Take a share of the server until `run` ends, or raise `RpcError` if there is none."""
+        core = self.core = round.engine.core
+        size = len(round.request.frame)
+        self._counted = round.request.method != LISTEN  # those have a limit of their own
+        self._held_bytes = size if size > SMALL_MESSAGE_BYTES else 0
+        if core.running_calls >= (limit := core.limits.max_calls) and self._counted:
+            raise over_limit("The server is too busy", "max_calls", limit)
+        if self._held_bytes and not core.budget.has_room(size):
+            raise core.budget.refusal()
+        core.running_calls += self._counted
+        core.budget.used += self._held_bytes
         self.scope = trio.CancelScope()
         self.timer: trio.CancelScope | None = None
         """Enforces the handler's `timeout=`, if it has one."""
         self.handler: Handler | None = None
         self.inquiry: Inquiry | None = None
         self.task: ServerTask | None = None
-        self.bind(round)
+        self.round, round.call = round, self
 
     def bind(self, round: Round) -> None:
         self.round = round
@@ -173,6 +184,8 @@ class Call:
             self._end(outcome)
 
     def _end(self, outcome: Answer | RpcError | None) -> None:
+        self.core.running_calls -= self._counted
+        self.core.budget.used -= self._held_bytes
         if self.inquiry:
             self.inquiry.abandon()
         if self.round.call is not self:  # handed to the call that it resumed

@@ -47,7 +47,12 @@ if TYPE_CHECKING:
 
 P = ParamSpec("P")
 T = TypeVar("T")
-StateT = TypeVar("StateT", covariant=True)
+if TYPE_CHECKING:  # a default lets users write a bare `Context`
+    import typing_extensions
+
+    StateT = typing_extensions.TypeVar("StateT", covariant=True, default=Any)
+else:
+    StateT = TypeVar("StateT", covariant=True)
 
 _SEVERITY = {level: rank for rank, level in enumerate(get_args(LoggingLevel))}
 _CREDENTIAL_HEADERS = {"authorization", "proxy-authorization", "dpop", "cookie", "mcp-session-id"}

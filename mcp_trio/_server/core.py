@@ -11,7 +11,7 @@ from msgspec import Raw, structs
 
 from .. import types
 from .._protocol import meta, methods
-from .._protocol.budget import Budget
+from .._protocol.budget import SMALL_MESSAGE_BYTES, Budget
 from .._protocol.codec import encode
 from .._protocol.errors import METHOD_NOT_FOUND, RpcError, over_limit, quoted
 from .._protocol.limits import Limits
@@ -130,7 +130,7 @@ class Core:
         """Raise `RpcError` if a message is more than the server may send or hold."""
         if len(frame) > (limit := self.limits.max_message_bytes):
             raise over_limit("The reply is too large", "max_message_bytes", limit)
-        if not self.budget.has_room(len(frame)):
+        if len(frame) > SMALL_MESSAGE_BYTES and not self.budget.has_room(len(frame)):
             raise self.budget.refusal()
 
     def capabilities(self) -> types.ServerCapabilities:

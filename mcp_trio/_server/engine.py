@@ -4,11 +4,10 @@ from collections.abc import Callable, Sequence
 
 import trio
 
-from .._protocol.budget import SMALL_MESSAGE_BYTES
 from .._protocol.capabilities import read_meta
-from .._protocol.errors import INTERNAL_ERROR, RpcError, over_limit
+from .._protocol.errors import INTERNAL_ERROR, RpcError
 from .._protocol.jsonrpc import Request
-from .._protocol.methods import CALL_TOOL, LISTEN
+from .._protocol.methods import CALL_TOOL
 from .._protocol.mirror import HeaderParameter
 from .call import Call, Round
 from .lifetime import Lifetime
@@ -36,21 +35,15 @@ class Engine:
     def start(self, request: Request, peer: Peer, reply: Reply) -> Round:
         """Run a request in a task of its own, and return its `Handle`. It never raises or waits."""
         round = Round(self, request, peer, reply)
-        size = len(request.frame)
         try:
             round.meta = read_meta(request)
-            self._check_room(request, size)
+            if not self.lifetime.open:
+                raise RpcError(INTERNAL_ERROR, "The server has stopped")
+            call = Call(round)
         except RpcError as refusal:
             round.finish(refusal)
-            return round
-        # A listen stream counts against a limit of its own.
-        calls = int(request.method != LISTEN)
-        held_bytes = size if size > SMALL_MESSAGE_BYTES else 0
-        self.core.running_calls += calls
-        self.budget.used += held_bytes
-        self.lifetime.nursery.start_soon(
-            self._run, Call(round), calls, held_bytes, name="mcp_trio call"
-        )
+        else:
+            self.lifetime.nursery.start_soon(call.run, name="mcp_trio call")
         return round
 
     def header_parameters(self, request: Request) -> Sequence[HeaderParameter]:
@@ -84,19 +77,3 @@ class Engine:
         """Cancel every request that is still open."""
         for round in list(self.rounds):
             round.abort()
-
-    def _check_room(self, request: Request, size: int) -> None:
-        limit = self.limits.max_calls
-        if not self.lifetime.open:
-            raise RpcError(INTERNAL_ERROR, "The server has stopped")
-        if self.core.running_calls >= limit and request.method != LISTEN:
-            raise over_limit("The server is too busy", "max_calls", limit)
-        if not self.budget.has_room(size):
-            raise self.budget.refusal()
-
-    async def _run(self, call: Call, calls: int, held_bytes: int) -> None:
-        try:
-            await call.run()
-        finally:
-            self.core.running_calls -= calls
-            self.budget.used -= held_bytes

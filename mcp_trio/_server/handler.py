@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
-from functools import partial
-from typing import TYPE_CHECKING, Any, TypedDict, cast
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from functools import cache, partial
+from typing import TYPE_CHECKING, Any, TypedDict
 
 import trio
 
@@ -99,7 +99,7 @@ class Handler:
         if self.requires:
             require_capabilities(self.requires, round.meta.capabilities)
 
-    async def run(self, call: Call, arguments: dict[str, Any]) -> Any:
+    def run(self, call: Call, arguments: dict[str, Any]) -> Awaitable[Any]:
         call.handler = self
         request, parameter = call.round.request, self.signature.context_parameter
         if self.may_ask and not (request.request_state is request.input_responses is None):
@@ -109,18 +109,31 @@ class Handler:
         elif parameter:
             arguments[parameter] = Context(call, home=self.home)
         if self.timeout is None:
-            return await self._invoke(call, arguments)
-        with trio.move_on_after(self.timeout) as call.timer:
-            return await self._invoke(call, arguments)
-        raise ToolError(f"{request.name} timed out after {self.timeout:g} s")
+            return self._invoke(call, arguments)
+        return self._invoke_within(self.timeout, call, arguments)
 
-    async def _invoke(self, call: Call, arguments: dict[str, Any]) -> Any:
+    async def _invoke_within(self, timeout: float, call: Call, arguments: dict[str, Any]) -> Any:
+        with trio.move_on_after(timeout) as call.timer:
+            return await self._invoke(call, arguments)
+        raise ToolError(f"{call.round.request.name} timed out after {timeout:g} s")
+
+    def _invoke(self, call: Call, arguments: dict[str, Any]) -> Awaitable[Any]:
         if self.signature.is_async:
-            return await self.function(**arguments)
-        if not self.in_thread:
-            return self.function(**arguments)
-        # Through anyio, so that its from_thread works in the handler as well as Trio's.
-        from anyio.to_thread import run_sync
-
+            awaitable: Awaitable[Any] = self.function(**arguments)
+            return awaitable
         work = partial(self.function, **arguments)
-        return await run_sync(work, abandon_on_cancel=True, limiter=cast(Any, call.core.threads))
+        if not self.in_thread:
+            return _inline(work)
+        return _to_thread()(work, abandon_on_cancel=True, limiter=call.core.threads)
+
+
+async def _inline(work: Callable[[], Any]) -> Any:
+    return work()
+
+
+@cache
+def _to_thread() -> Callable[..., Awaitable[Any]]:
+    """anyio's, so that its `from_thread` works in a handler as well as Trio's."""
+    from anyio.to_thread import run_sync
+
+    return run_sync

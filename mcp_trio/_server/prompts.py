@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
 
+from .._protocol.codec import DECODE_ERRORS, decode
 from .._protocol.errors import INVALID_PARAMS, RpcError
 from ..types import ContentBlock, GetPromptResult, Prompt, PromptMessage, Result, TextContent
 from .call import Answer, Call
@@ -32,8 +33,10 @@ class PromptEntry(Entry):
     async def answer(self, call: Call) -> Result:
         self.handler.authorize(call.round)
         try:
-            arguments = self.handler.signature.bind(call.round.request.arguments)
-        except InvalidArguments as error:
+            arguments = self.handler.signature.bind_text(
+                decode(call.round.request.arguments or b"{}") or {}
+            )
+        except (InvalidArguments, *DECODE_ERRORS) as error:
             raise RpcError(INVALID_PARAMS, str(error)) from None
         value = await self.handler.run(call, arguments)
         if isinstance(value, InputRequired):

@@ -15,7 +15,7 @@ from .._protocol.principal import Principal
 Owner: TypeAlias = tuple[str | None, str, str | None] | None
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, repr=False)  # its headers hold credentials
 class Peer:
     """What a transport knows about the sender of a request."""
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, Self
 
@@ -118,9 +118,9 @@ class ToolEntry(Entry):
             return _failed(public_text(failure, round.request, handler.shown_errors))
 
 
-async def call_tool(call: Call) -> Answer | None:
+def call_tool(call: Call) -> Coroutine[Any, Any, Answer | None]:
     tool = call.core.tools.require(call.round.request.name)
-    return await through_layers(call, tool.layers, tool.answer)
+    return through_layers(call, tool.layers, tool.answer) if tool.layers else tool.answer(call)
 
 
 async def list_tools(call: Call) -> Answer:

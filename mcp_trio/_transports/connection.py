@@ -26,15 +26,16 @@ class Alarm:
     finds that it is not `due`, and arms it again.
     """
 
-    __slots__ = ("_rings_at", "_scope", "deadline")
+    __slots__ = ("_now", "_rings_at", "_scope", "deadline")
 
     def __init__(self) -> None:
+        self._now = trio.lowlevel.current_clock().current_time
         self.deadline = self._rings_at = math.inf
         self._scope: trio.CancelScope | None = None
 
     @property
     def due(self) -> bool:
-        return trio.current_time() >= self.deadline
+        return self._now() >= self.deadline
 
     def armed(self) -> trio.CancelScope:
         self._rings_at = self.deadline
@@ -42,12 +43,12 @@ class Alarm:
         return self._scope
 
     def set(self, seconds: float) -> None:
-        deadline = self.deadline = trio.current_time() + seconds
+        deadline = self.deadline = self._now() + seconds
         if deadline < self._rings_at and self._scope:
             self._scope.deadline = self._rings_at = deadline
 
     def hasten(self, seconds: float) -> None:
-        self.set(min(seconds, self.deadline - trio.current_time()))
+        self.set(min(seconds, self.deadline - self._now()))
 
     def ring(self) -> None:
         """Go off now, to make the owner look at something else."""

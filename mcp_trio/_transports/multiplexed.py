@@ -142,7 +142,7 @@ class MultiplexedPeer:
         if frame is not None:
             self._output.send(frame, more=bool(self._open))
         # A stream of its own would end here. On a shared one, the protocol wants it said.
-        if reply.method == LISTEN and reply.notified:
+        if reply.method == LISTEN and reply.notified and frame is not None:
             reason = "server shutdown" if self._engine.draining else "subscription ended"
             params = {"requestId": reply.id, "reason": reason}
             stamp = {"_meta": {meta.SUBSCRIPTION_ID: reply.id}}

@@ -35,75 +35,108 @@ class Outbox:
         self._limits = limits
         self._on_broken = on_broken
         self._budget = budget or Budget(math.inf)
-        self._queue: deque[bytes | memoryview] | None = None  # a deque is large when idle
+        self._queue: deque[bytes | memoryview] = deque()
+        self._own_batch: list[Outbox] = []
+        self._in_batch = False
         self._writer: trio.CancelScope | None = None
-        self._in_write = False
-        self._progress = trio.lowlevel.ParkingLot()
+        self._progress: trio.lowlevel.ParkingLot | None = None
         self.unsent_bytes = 0
+        self.backed_up = False
         self.closed = False
-
-    @property
-    def backed_up(self) -> bool:
-        return self.unsent_bytes > self._limits.max_unsent_bytes
 
     def send(self, *pieces: bytes) -> None:
         """Queue a message, and write at once as much as the stream takes."""
-        self._enqueue(pieces)
-        if self._send_nowait and not self._in_write:
-            try:
-                while self._queue and self._write_block(self._send_nowait, self._queue):
-                    pass
-            except STREAM_ERRORS:
-                self._break()
-        self._start_writer()
+        if not self.closed:
+            self._queue += pieces
+            self._count(sum(map(len, pieces)))
+            self._write_now()
 
-    def send_soon(self, *pieces: bytes) -> None:
-        """Queue a message, to share one write with the others that are about to be ready."""
-        self._enqueue(pieces)
-        self._start_writer()
+    def send_soon(self, *pieces: bytes, batch: list["Outbox"] | None = None) -> None:
+        """Queue a message, to be written once the tasks that are ready have had their turn.
+
+        Outboxes that are given the same `batch` share the task that does it.
+        """
+        if not self.closed:
+            self._queue += pieces
+            self._count(sum(map(len, pieces)))
+            if not self._in_batch:
+                batch = self._own_batch if batch is None else batch
+                if not batch:
+                    self._nursery.start_soon(self._write_batch, batch, name="mcp_trio writer")
+                batch.append(self)
+                self._in_batch = True
 
     async def drained(self) -> None:
         """Wait until the outbox is no longer backed up."""
         while self.backed_up:
-            await self._progress.park()
+            await self._wait_for_progress()
 
     async def flushed(self) -> None:
         """Wait until everything has been written, or never will be."""
         while self.unsent_bytes:
-            await self._progress.park()
+            await self._wait_for_progress()
 
     def close(self) -> None:
         """Drop what is queued, and all that comes later. The stream is left to its owner."""
         self.closed = True
-        self._queue = None
+        self._queue.clear()
         self._count(-self.unsent_bytes)
         if self._writer:
             self._writer.cancel()
 
-    def _enqueue(self, pieces: tuple[bytes, ...]) -> None:
-        if not self.closed:
-            if self._queue is None:
-                self._queue = deque()
-            self._queue += pieces
-            self._count(sum(map(len, pieces)))
+    async def _wait_for_progress(self) -> None:
+        self._progress = self._progress or trio.lowlevel.ParkingLot()
+        await self._progress.park()
 
     def _count(self, change: int) -> None:
         self.unsent_bytes += change
         self._budget.used += change
-        if change < 0 and self._progress:
+        self.backed_up = self.unsent_bytes > self._limits.max_unsent_bytes
+        if self._progress is not None and change < 0:
             self._progress.unpark_all()
 
-    def _write_block(
-        self, send_nowait: Callable[[bytes | memoryview], int], queue: deque[bytes | memoryview]
-    ) -> bool:
-        block = self._next_block(queue)
-        sent = send_nowait(block)
-        self._count(-sent)
-        if sent < len(block):
-            queue.appendleft(memoryview(block)[sent:])
-        return sent == len(block)
+    @staticmethod
+    async def _write_batch(batch: list["Outbox"]) -> None:
+        for outbox in batch:
+            outbox._in_batch = False
+            outbox._write_now()
+        batch.clear()
 
-    def _next_block(self, queue: deque[bytes | memoryview]) -> bytes | memoryview:
+    def _write_now(self) -> None:
+        if self._writer:
+            return
+        try:
+            while self._queue and self._send_nowait:
+                block = self._next_block()
+                sent = self._send_nowait(block)
+                self._count(-sent)
+                if sent < len(block):
+                    self._queue.appendleft(memoryview(block)[sent:])
+                    break
+        except STREAM_ERRORS:
+            self._break()
+        if self._queue:
+            self._writer = trio.CancelScope()
+            self._nursery.start_soon(self._write_slowly, self._writer, name="mcp_trio writer")
+
+    async def _write_slowly(self, scope: trio.CancelScope) -> None:
+        try:
+            with scope:
+                while self._queue:
+                    scope.relative_deadline = self._limits.write_timeout
+                    block = self._next_block()
+                    await self._stream.send_all(block)
+                    if not self.closed:
+                        self._count(-len(block))
+        except STREAM_ERRORS:
+            pass
+        finally:
+            self._writer = None
+            if self.unsent_bytes:  # part of a message may be out, so nothing can follow it
+                self._break()
+
+    def _next_block(self) -> bytes | memoryview:
+        queue = self._queue
         if self.unsent_bytes <= _BLOCK_BYTES:
             block = b"".join(queue)
             queue.clear()
@@ -118,34 +151,6 @@ class Outbox:
             pieces.append(piece)
             room -= len(piece)
         return pieces[0] if len(pieces) == 1 else b"".join(pieces)
-
-    def _start_writer(self) -> None:
-        if not self._queue:
-            self._queue = None
-        elif not self._writer:
-            self._writer = trio.CancelScope()
-            self._nursery.start_soon(self._write_queue, self._writer, name="mcp_trio writer")
-
-    async def _write_queue(self, scope: trio.CancelScope) -> None:
-        if self._send_nowait:
-            self.send()
-        try:
-            if self._queue:
-                with scope:
-                    while self._queue:
-                        scope.relative_deadline = self._limits.write_timeout
-                        block = self._next_block(self._queue)
-                        self._in_write = True
-                        await self._stream.send_all(block)
-                        self._in_write = False
-                        if not self.closed:
-                            self._count(-len(block))
-        except STREAM_ERRORS:
-            pass
-        finally:
-            self._writer = None
-            if self._in_write:  # part of a message may be out, so nothing can follow it
-                self._break()
 
     def _break(self) -> None:
         if not self.closed:

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-import trio
-
 from .._server.engine import Engine
 from .connection import Connection
 from .endpoints import Grpc, Http, NetworkEndpoint, WebSocket
 from .guard import Guard, Head, Response, plain_response
 from .http.exchange import HttpService
 from .http.server import Http1Server
+from .outbox import Outbox
 from .streams import SocketStream
 
 if TYPE_CHECKING:
@@ -22,13 +21,10 @@ _HTTP2_PREFACE_START = b"PRI "
 
 
 class Site:
-    def __init__(
-        self, first: NetworkEndpoint, port: int, engine: Engine, nursery: trio.Nursery
-    ) -> None:
+    def __init__(self, first: NetworkEndpoint, port: int, engine: Engine) -> None:
         self.engine = engine
         self._first = first
         self._port = port
-        self._nursery = nursery
         self._taken: set[tuple[type, str]] = set()
         self._guards: list[Guard] = []
         self._health_paths: set[str | None] = set()
@@ -36,6 +32,7 @@ class Site:
         self.http: dict[str, HttpService] = {}
         self.websockets: dict[str, WebSocketService] = {}
         self.grpc: GrpcService | None = None
+        self.write_batch: list[Outbox] = []
 
     def can_share_with(self, endpoint: NetworkEndpoint) -> bool:
         """Whether an endpoint belongs here. One with port 0 that does not fit gets its own port."""
@@ -57,7 +54,7 @@ class Site:
         self._guards.append(guard)
         self._taken.add(_slot(endpoint))
         if isinstance(endpoint, Http):
-            self.http[path] = HttpService(endpoint, guard, self.engine, self._nursery)
+            self.http[path] = HttpService(endpoint, guard, self.engine)
             self._health_paths.add(endpoint.health_path)
         elif isinstance(endpoint, WebSocket):
             from .websocket.service import WebSocketService

@@ -36,7 +36,7 @@ async def serve_sockets(
     async with open_nursery() as connections:
         acceptor = Acceptor(engine, connections, takes_turns=bool(inherited))
         with ExitStack() as stack:
-            bound = await bind(endpoints, engine, connections, stack, inherited)
+            bound = await bind(endpoints, engine, stack, inherited)
             listeners = [(listener, one.speak) for one in bound for listener in one.sockets]
             async with open_background() as accepting:
                 for listener, speak in listeners:
@@ -51,7 +51,6 @@ async def serve_sockets(
 async def bind(
     endpoints: Sequence[NetworkEndpoint | Unix],
     engine: Engine,
-    nursery: trio.Nursery,
     stack: ExitStack,
     inherited: Sequence[Sequence[socket.socket]] = (),
 ) -> list[Bound]:
@@ -69,7 +68,7 @@ async def bind(
         site = next((site for site in sites if site.can_share_with(endpoint)), None)
         if site is None:
             sockets = sockets or await bind_tcp(endpoint.host, endpoint.port, stack)
-            site = Site(endpoint, sockets[0].getsockname()[1], engine, nursery)
+            site = Site(endpoint, sockets[0].getsockname()[1], engine)
             sites.append(site)
         bound.append(Bound(site.add(endpoint), sockets, site.speak))
     return bound

@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager
 from functools import partial
 from importlib import import_module
-from typing import TYPE_CHECKING, TypeAlias, Union
+from typing import TYPE_CHECKING, TypeAlias, Union, cast
 
 import trio
 
@@ -100,6 +100,5 @@ def open_link(target: Target, options: "LinkOptions") -> AbstractAsyncContextMan
         return target.open_link(options)
     else:
         module = ".byte_stream"
-    link: AbstractAsyncContextManager[Link]
-    link = import_module(module, __package__).open_link(target, options)
-    return link
+    adapter = import_module(module, __package__)
+    return cast("AbstractAsyncContextManager[Link]", adapter.open_link(target, options))

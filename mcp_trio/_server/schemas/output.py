@@ -21,6 +21,7 @@ from .translate import Translator, union_members
 logger = logging.getLogger("mcp_trio.server")
 
 _BLOCKS = typing.get_args(ContentBlock)
+_NEVER_CONTENT = frozenset({str, int, float, bool, dict})
 _SHAPELESS = (Any, object, inspect.Signature.empty, typing.NoReturn, typing.Never, CallToolResult)
 
 
@@ -59,13 +60,8 @@ class ToolOutput:
     def to_result(self, value: Any) -> CallToolResult:
         """Raises `ToolError` for NaN, and `RpcError` for a value that breaks the schema."""
         try:
-            if isinstance(value, CallToolResult):
-                return self._checked(value)
-            if isinstance(value, _BLOCKS):
-                return self._checked(CallToolResult([value]))
-            if isinstance(value, list | tuple) and value and _is_content(value):
-                blocks = [TextContent(item) if isinstance(item, str) else item for item in value]
-                return self._checked(CallToolResult(blocks))
+            if type(value) not in _NEVER_CONTENT and (ready := _as_result(value)):
+                return self._checked(ready)
             if self.schema is None:
                 if isinstance(value, str):
                     return CallToolResult([TextContent(str.__str__(value))])  # not a subclass
@@ -107,6 +103,17 @@ class ToolOutput:
             path, text = fault
             logger.error("A tool's result breaks its output schema at $%s: %s", place(path), text)
             raise RpcError(INTERNAL_ERROR, "The tool's result does not match its output schema")
+
+
+def _as_result(value: Any) -> CallToolResult | None:
+    """The result, if the value is one already or is its content."""
+    if isinstance(value, CallToolResult):
+        return value
+    if isinstance(value, _BLOCKS):
+        return CallToolResult([value])
+    if isinstance(value, list | tuple) and value and _is_content(value):
+        return CallToolResult([TextContent(one) if isinstance(one, str) else one for one in value])
+    return None
 
 
 def _is_content(items: list[Any] | tuple[Any, ...]) -> bool:

@@ -133,7 +133,7 @@ class _Run:
     def __init__(self, endpoint: Http, lifetime: Lifetime) -> None:
         engine = self.engine = Engine(lifetime)
         guard = Guard(endpoint, endpoint.url, engine)
-        self._service = HttpService(endpoint, guard, engine, lifetime.nursery)
+        self._service = HttpService(endpoint, guard, engine)
         self._endpoint = endpoint
         self._place = lru_cache(_MAX_PLACES)(self._make_place)
         self._request_ended = trio.lowlevel.ParkingLot()

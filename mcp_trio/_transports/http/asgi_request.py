@@ -10,7 +10,7 @@ from ..._nursery import open_background
 from ..._server.engine import Engine
 from ..guard import Head, Headers, Response
 from ..outbox import Outbox
-from .exchange import Exchange, Router, Stage
+from .exchange import Exchange, Router
 
 Scope: TypeAlias = MutableMapping[str, Any]
 Receive: TypeAlias = Callable[[], Awaitable[MutableMapping[str, Any]]]
@@ -38,7 +38,7 @@ class AsgiRequest(trio.abc.SendStream):
             self._outbox = Outbox(self, nursery, self._limits, self._abandon, self._engine.budget)
             try:
                 exchange.begin(router)
-                if exchange.stage is Stage.VERIFYING:
+                if exchange.stage == "verifying":
                     await exchange.verify()
                 await self._read_body()
                 nursery.start_soon(self._watch)
@@ -58,7 +58,7 @@ class AsgiRequest(trio.abc.SendStream):
     async def _read_body(self) -> None:
         exchange = self._exchange
         with trio.move_on_after(self._limits.idle_timeout):
-            while exchange.stage is Stage.READING:
+            while exchange.stage == "reading":
                 message = await self._receive()
                 if message["type"] == "http.disconnect":
                     self._abandon()

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import math
 import re
-from enum import Enum, auto
-from typing import TYPE_CHECKING, Protocol
-
-import trio
+from functools import lru_cache
+from typing import TYPE_CHECKING, Literal, Protocol
 
 from ..._protocol import errors
-from ..._protocol.budget import Accumulator
+from ..._protocol.budget import SMALL_MESSAGE_BYTES, Accumulator
 from ..._protocol.errors import RpcError, over_limit, quoted
 from ..._protocol.jsonrpc import BadMessage, Request, encode_error
 from ..._protocol.lines import message_too_large
@@ -57,9 +55,10 @@ class Responder(Protocol):
 class HttpService:
     """One Streamable HTTP endpoint."""
 
-    def __init__(self, endpoint: Http, guard: Guard, engine: Engine, nursery: trio.Nursery) -> None:
+    def __init__(self, endpoint: Http, guard: Guard, engine: Engine) -> None:
         self.guard = guard
         self.engine = engine
+        self.small_body_bytes = min(SMALL_MESSAGE_BYTES, engine.limits.max_message_bytes)
         self.sessions: HttpSessions | None = None
         self.methods: tuple[str, ...] = ("POST",)
         if endpoint.legacy:
@@ -75,20 +74,17 @@ class Router(Protocol):
     def route(self, head: Head) -> HttpService | Response: ...
 
 
-class Stage(Enum):
-    VERIFYING = auto()
-    """The owner must await `verify`, and read none of the body meanwhile."""
-    READING = auto()
-    """The owner must `feed` the body and then `dispatch`, or `time_out`."""
-    RUNNING = auto()
-    """The owner must call `keep_alive` at each `keepalive_interval`."""
-    DONE = auto()
+Stage = Literal["verifying", "reading", "running", "done"]
 
 
 class Exchange:
     """Takes a request through its checks and to the engine, for which it is the `Reply`.
 
-    The owner calls `begin` and does what `stage` says. It calls `cancel` if the client goes away.
+    The owner calls `begin`, calls `cancel` if the client goes away, and does what `stage` says:
+
+    - "verifying": await `verify`, and read none of the body meanwhile.
+    - "reading": `feed` the body and then `dispatch`, or `time_out`.
+    - "running": call `keep_alive` at each `keepalive_interval`.
     """
 
     __slots__ = (
@@ -101,7 +97,7 @@ class Exchange:
 
     def __init__(self, head: Head, responder: Responder) -> None:
         self.head = head
-        self.stage = Stage.VERIFYING
+        self.stage: Stage = "verifying"
         self.extra_headers: Headers = ()
         self.may_go_unanswered = False
         """An older client that cancels a request, or batches notifications, is owed nothing."""
@@ -132,15 +128,16 @@ class Exchange:
     async def verify(self) -> None:
         try:
             peer = await self._service.guard.admit(self.head)
-            if self.stage is Stage.VERIFYING:
+            if self.stage == "verifying":
                 self._admit(peer)
         except Refusal as refused:
             self.respond(refused.response)
 
     def feed(self, piece: bytes) -> None:
-        if (body := self._body) is None:
+        if self.stage != "reading":
             return
         engine = self._service.engine
+        body = self._body = self._body or Accumulator(engine.budget)
         if body.size + len(piece) > (limit := engine.limits.max_message_bytes):
             self.respond(refusal(413, message_too_large(limit)).response)
         elif not body.add(piece):
@@ -153,10 +150,15 @@ class Exchange:
         )
         self.respond(refusal(408, error).response)
 
-    def dispatch(self) -> None:
-        if self._body is None:
+    def dispatch(self, last_piece: bytes = b"") -> None:
+        """Start the request. A small body that came whole need not be fed first."""
+        frame = last_piece
+        if self._body or len(frame) > self._service.small_body_bytes:
+            self.feed(last_piece)
+            frame = self._body.take() if self._body else b""
+        if self.stage != "reading":
             return
-        frame, self._body, self.stage = self._body.take(), None, Stage.RUNNING
+        self.stage = "running"
         sessions, headers, request = self._service.sessions, self.head.headers, None
         try:
             try:
@@ -176,7 +178,7 @@ class Exchange:
 
     def keep_alive(self) -> None:
         """Show proxies that a quiet call is alive, which makes its reply a stream."""
-        if self.stage is Stage.RUNNING and not self.backed_up:
+        if self.stage == "running" and not self.backed_up:
             self._send(b": keepalive\n\n")
 
     def cancel(self) -> None:
@@ -186,7 +188,7 @@ class Exchange:
             handle.cancel()
 
     def respond(self, response: Response) -> None:
-        if self.stage is not Stage.DONE:
+        if self.stage != "done":
             self._end()
             if self.extra_headers:
                 response = response._replace(headers=(*response.headers, *self.extra_headers))
@@ -200,14 +202,14 @@ class Exchange:
         await self._responder.drained()
 
     def notify(self, frame: bytes) -> None:
-        if self.stage is Stage.RUNNING:
+        if self.stage == "running":
             self._send(b"event: message\ndata: ", frame, b"\n\n")
 
     def finish(self, frame: bytes | None, error: RpcError | None = None) -> None:
         if self._streaming:
             if frame is not None:
                 self.notify(frame)
-            if self.stage is not Stage.DONE:
+            if self.stage != "done":
                 self._end()
                 self._responder.end_stream()
         elif frame is None and self.may_go_unanswered and not self._service.engine.draining:
@@ -234,13 +236,13 @@ class Exchange:
         raise Refusal(Response(204, allowed))
 
     def _admit(self, peer: Peer) -> None:
-        headers, engine = self.head.headers, self._service.engine
+        headers, limit = self.head.headers, self._service.engine.limits.max_message_bytes
         if self.head.method == "POST":
-            _check_media_types(headers)
-        length, limit = headers.get("content-length", ""), engine.limits.max_message_bytes
+            _check_media_types(headers.get("content-type", ""), headers.get("accept", "*/*"))
+        length = headers.get("content-length", "")
         if length.isdecimal() and float(length) > limit:
             raise refusal(413, message_too_large(limit))
-        self.peer, self._body, self.stage = peer, Accumulator(engine.budget), Stage.READING
+        self.peer, self.stage = peer, "reading"
 
     def _start(self, request: Request) -> None:
         engine = self._service.engine
@@ -253,7 +255,7 @@ class Exchange:
         self._hold(engine.start(request, self.peer, self))
 
     def _hold(self, handle: Handle | None) -> None:
-        if self.stage is Stage.RUNNING:
+        if self.stage == "running":
             self._handle = handle
 
     def _error_response(self, frame: bytes, error: RpcError) -> Response:
@@ -279,7 +281,7 @@ class Exchange:
     def _end(self) -> None:
         if self._body:
             self._body.clear()
-        self.stage, self._body, self._handle = Stage.DONE, None, None
+        self.stage, self._body, self._handle = "done", None, None
 
 
 def _cors_headers(origin: str) -> Headers:
@@ -290,11 +292,11 @@ def _cors_headers(origin: str) -> Headers:
     )
 
 
-def _check_media_types(headers: dict[str, str]) -> None:
+@lru_cache(16)
+def _check_media_types(content_type: str, accept: str) -> None:
     # A page can POST any other type across origins with no preflight.
-    content_type = headers.get("content-type", "")
     if content_type.partition(";")[0].strip().lower() != "application/json":
         raise refusal(415, f"Content-Type must be application/json, not {quoted(content_type)}")
-    accept = headers.get("accept", "*/*").lower()
+    accept = accept.lower()
     if not ("application/json" in accept and "text/event-stream" in accept) and "*/*" not in accept:
         raise refusal(406, "Accept must list both application/json and text/event-stream")

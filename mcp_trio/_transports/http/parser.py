@@ -5,7 +5,8 @@ request that offers an upgrade. So it is fed no further than the next blank line
 and every chunked body ends, and a body of known length does not go through it at all.
 """
 
-from collections.abc import Callable
+import re
+from typing import NamedTuple
 
 import httptools
 
@@ -13,6 +14,8 @@ from ..._protocol.errors import INVALID_REQUEST, over_limit
 from ..guard import Head, Refusal, refusal
 
 _CHUNKED_HEAD = b"POST / HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n"
+_LENGTH_HEADER = re.compile(rb"\r\ncontent-length: *([0-9]+)\r\n", re.IGNORECASE)
+_DIGITS = re.compile(rb"[0-9]{1,15}").match
 
 
 class _HeadEvents:
@@ -45,70 +48,101 @@ class _ChunkEvents:
         self.complete = True
 
 
+class _Precedent(NamedTuple):
+    """The last head that was parsed, and its bytes on either side of the body's length."""
+
+    before_length: bytes
+    after_length: bytes
+    head: Head
+
+
 class RequestParser:
     """Call `read_head` until it gives one, then `read_body` while `in_body`. Both may refuse."""
 
     def __init__(self, max_head_bytes: int, address: str | None) -> None:
         self._max_head_bytes = max_head_bytes
         self._address = address
-        self._data = b""
-        self._position = 0
+        self._data = b""  # its last `unread_bytes` are still to be parsed
         self._head: tuple[httptools.HttpRequestParser, _HeadEvents] | None = None
         self._chunks: tuple[httptools.HttpRequestParser, _ChunkEvents] | None = None
+        self._precedent: _Precedent | None = None
         self._body_left = 0
         self._overhead = 0  # the head so far, or the chunk framing since the last data
+        self.unread_bytes = 0
+        self.in_body = False
         self.version = "1.1"
-
-    @property
-    def unread_bytes(self) -> int:
-        return len(self._data) - self._position
 
     @property
     def in_head(self) -> bool:
         return self._head is not None and bool(self._head[1].target)
 
-    @property
-    def in_body(self) -> bool:
-        return self._body_left > 0 or self._chunks is not None
-
     def feed(self, data: bytes) -> None:
-        self._data, self._position = self._data[self._position :] + data, 0
+        self._data = self._data[-self.unread_bytes :] + data if self.unread_bytes else data
+        self.unread_bytes = len(self._data)
 
-    def take_unread(self) -> bytes:
-        return self._take(len(self._data))
+    def take(self, size: int) -> bytes:
+        """Up to `size` of the unread bytes."""
+        start = len(self._data) - self.unread_bytes
+        piece = self._data[start : start + size]
+        self.unread_bytes -= len(piece)
+        if not self.unread_bytes:
+            self._data = b""
+        return piece
 
     def read_head(self) -> Head | None:
         if self._head is None:
+            if self._precedent and (head := self._read_repeated_head(self._precedent)):
+                return head
             events = _HeadEvents()
             self._head, self._overhead = (httptools.HttpRequestParser(events), events), 0
         parser, events = self._head
+        piece = b""
         while not events.complete:
-            if not self._data:
+            if not self.unread_bytes:
                 return None
-            self._parse_some(parser, in_head=True)
-        self._head, self.version = None, parser.get_http_version()
-        self._expect_body(events.headers)
+            piece = self._parse_some(parser, in_head=True)
+        self._head, self._precedent, self.version = None, None, parser.get_http_version()
         target = events.target.decode("latin-1").partition("?")[0]
-        return Head(parser.get_method().decode(), target, events.headers, self._address)
+        head = Head(parser.get_method().decode(), target, events.headers, self._address)
+        if len(piece) == self._overhead and (length := _LENGTH_HEADER.search(piece)):
+            self._precedent = _Precedent(piece[: length.start(1)], piece[length.end(1) :], head)
+        self._expect_body(head.headers)
+        return head
 
-    def read_body(self, keep: Callable[[bytes], None]) -> None:
+    def read_body(self) -> bytes:
+        """As much of the body as has arrived."""
         if self._chunks is None:
-            piece = self._take(self._position + self._body_left)
+            piece = self.take(self._body_left)
             self._body_left -= len(piece)
-            keep(piece)
-            return
+            self.in_body = self._body_left > 0
+            return piece
         parser, events = self._chunks
-        while self._data and not events.complete:
+        while self.unread_bytes and not events.complete:
             pieces_before = len(events.pieces)
             self._parse_some(parser, in_head=False)
             if len(events.pieces) > pieces_before:
                 self._overhead = 0
             self._check_overhead()
         if events.complete:
-            self._chunks = None
+            self._chunks, self.in_body = None, False
         piece = b"".join(events.pieces)
         events.pieces.clear()
-        keep(piece)
+        return piece
+
+    def _read_repeated_head(self, precedent: _Precedent) -> Head | None:
+        """A client's heads often differ only in their length, and the same bytes parse the same."""
+        before, after, head = precedent
+        data, start = self._data, len(self._data) - self.unread_bytes
+        if not (data.startswith(before, start) and (length := _DIGITS(data, start + len(before)))):
+            return None
+        end = length.end() + len(after)
+        if not data.startswith(after, length.end()) or end - start > self._max_head_bytes:
+            return None
+        self.unread_bytes = len(data) - end
+        self._body_left = int(length[0])
+        self.in_body = self._body_left > 0
+        headers = {**head.headers, "content-length": length[0].decode()}
+        return Head(head.method, head.path, headers, head.address)
 
     def _expect_body(self, headers: dict[str, str]) -> None:
         if self.version not in ("1.1", "1.0"):
@@ -123,15 +157,16 @@ class RequestParser:
             events = _ChunkEvents()
             self._chunks, self._overhead = (httptools.HttpRequestParser(events), events), 0
             self._chunks[0].feed_data(_CHUNKED_HEAD)
+        self.in_body = self._body_left > 0 or self._chunks is not None
 
-    def _parse_some(self, parser: httptools.HttpRequestParser, *, in_head: bool) -> None:
-        data, start = self._data, self._position
+    def _parse_some(self, parser: httptools.HttpRequestParser, *, in_head: bool) -> bytes:
+        data, start = self._data, len(self._data) - self.unread_bytes
         if (end := data.find(b"\n", start, start + 3)) >= 0:
-            piece = self._take(end + 1)  # the blank line may have begun in what was fed before
+            piece = self.take(end + 1 - start)  # the blank line may have begun in an earlier piece
         elif (end := data.find(b"\r\n\r\n", start)) >= 0:
-            piece = self._take(end + 4)
+            piece = self.take(end + 4 - start)
         else:
-            piece = self.take_unread()
+            piece = self.take(self.unread_bytes)
         self._overhead += len(piece)
         if in_head:
             self._check_overhead()
@@ -141,17 +176,11 @@ class RequestParser:
             pass
         except httptools.HttpParserError as error:
             raise refusal(400, f"Malformed HTTP request: {error}") from None
+        return piece
 
     def _check_overhead(self) -> None:
         if self._overhead > (limit := self._max_head_bytes):
             raise _head_too_large(limit)
-
-    def _take(self, end: int) -> bytes:
-        piece = self._data[self._position : end]
-        self._position += len(piece)
-        if self._position == len(self._data):
-            self._data, self._position = b"", 0
-        return piece
 
 
 def _head_too_large(limit: int) -> Refusal:

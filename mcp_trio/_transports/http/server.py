@@ -18,7 +18,7 @@ from ..._protocol.errors import INVALID_REQUEST, over_limit
 from ..._protocol.limits import KIB
 from ..connection import LAST_CALL_SECONDS, Connection
 from ..guard import Head, Headers, Refusal, Response, refusal
-from .exchange import Exchange, Stage
+from .exchange import Exchange
 from .parser import RequestParser
 
 if TYPE_CHECKING:
@@ -35,6 +35,7 @@ class Http1Server:
     def __init__(self, connection: Connection, site: Site) -> None:
         self._connection = connection
         self._site = site
+        self._core = site.engine.core
         self._limits = site.engine.limits
         self._alarm = connection.alarm
         self._outbox = connection.outbox
@@ -42,6 +43,7 @@ class Http1Server:
         self._exchange: Exchange | None = None
         self._upgrade: tuple[WebSocketService, Head] | None = None
         self._head_is_timed = True  # the first head's time runs from the accept
+        self._body_is_timed = False
         self._method = ""
         self._keep_open = True
         self._closing = False
@@ -54,9 +56,9 @@ class Http1Server:
             while not self._closing:
                 with self._alarm.armed() as scope:
                     await self._read_requests()
-                if self._exchange and self._exchange.stage is Stage.VERIFYING:
+                if self._exchange and self._exchange.stage == "verifying":
                     await self._exchange.verify()
-                    self._ask_for_body(self._exchange)
+                    self._alarm.set(self._limits.idle_timeout)  # that time was not the peer's
                 elif scope.cancelled_caught and self._alarm.due:
                     self._on_deadline()
         finally:
@@ -65,7 +67,9 @@ class Http1Server:
         if self._upgrade:
             service, head = self._upgrade
             try:
-                await service.serve(self._connection, head, self._parser.take_unread())
+                await service.serve(
+                    self._connection, head, self._parser.take(self._parser.unread_bytes)
+                )
             except Refusal as refused:
                 self._refuse(refused)
         if self._cut_short:
@@ -83,9 +87,9 @@ class Http1Server:
                             await self._outbox.drained()
                         self._read_head()
                         continue
-                elif exchange.stage is Stage.VERIFYING:
+                elif exchange.stage == "verifying":
                     return
-                elif exchange.stage is Stage.READING:
+                elif exchange.stage == "reading":
                     if self._read_body(exchange):
                         continue
                 elif parser.unread_bytes > _MAX_READ_AHEAD:
@@ -117,33 +121,30 @@ class Http1Server:
         self._method = head.method
         exchange = self._exchange = Exchange(head, self)
         exchange.begin(self._site)
-        self._ask_for_body(exchange)
-
-    def _ask_for_body(self, exchange: Exchange | None) -> None:
-        if exchange and exchange.stage is Stage.READING:
-            self._alarm.set(self._limits.idle_timeout)
-            expectation = exchange.head.headers.get("expect")
-            if (
-                expectation
-                and expectation.lower() == "100-continue"
-                and self._parser.version == "1.1"
-            ):
-                self._outbox.send(b"HTTP/1.1 100 Continue\r\n\r\n")
+        self._body_is_timed = False
 
     def _read_body(self, exchange: Exchange) -> bool:
         """Return whether the exchange needs no more of it."""
-        self._parser.read_body(exchange.feed)
-        if exchange.stage is Stage.READING and not self._parser.in_body:
+        piece = self._parser.read_body()
+        if not self._parser.in_body:
             self._connection.mark_busy()
             self._alarm.set(self._limits.keepalive_interval)
-            exchange.dispatch()
-        return exchange.stage is not Stage.READING
+            exchange.dispatch(piece)
+            return True
+        if not self._body_is_timed:
+            self._body_is_timed = True
+            self._alarm.set(self._limits.idle_timeout)
+            expectation = exchange.head.headers.get("expect", "").lower()
+            if expectation == "100-continue" and self._parser.version == "1.1":
+                self._outbox.send(b"HTTP/1.1 100 Continue\r\n\r\n")
+        exchange.feed(piece)
+        return exchange.stage != "reading"
 
     def _on_deadline(self) -> None:
         exchange = self._exchange
         if self._closing:
             return
-        if exchange and exchange.stage is Stage.RUNNING:
+        if exchange and exchange.stage == "running":
             self._alarm.set(self._limits.keepalive_interval)
             exchange.keep_alive()
         elif exchange:
@@ -180,9 +181,12 @@ class Http1Server:
         status, headers, body = response
         self._cut_short |= self._parser.in_body
         framing = b"\r\n" if status == 204 else b"content-length: %d\r\n\r\n" % len(body)
-        self._outbox.send(
-            self._head(status, headers), framing, b"" if self._method == "HEAD" else body
-        )
+        pieces = self._head(status, headers), framing, b"" if self._method == "HEAD" else body
+        # Writes between the calls of a busy server would keep evicting its code from the caches.
+        if self._core.running_calls:
+            self._outbox.send_soon(*pieces, batch=self._site.write_batch)
+        else:
+            self._outbox.send(*pieces)
         self._await_next_request()
 
     def start_stream(self, headers: Headers) -> None:

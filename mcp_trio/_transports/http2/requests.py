@@ -13,7 +13,7 @@ from h2.errors import ErrorCodes
 
 from ..._protocol.budget import Accumulator
 from ..guard import Head, Headers, Response
-from ..http.exchange import Exchange, Router, Stage
+from ..http.exchange import Exchange, Router
 from .channel import Stream, encode_headers
 
 if TYPE_CHECKING:
@@ -86,22 +86,22 @@ class HttpStream(RequestStream):
     def begin(self, router: Router) -> None:
         exchange = self._exchange = Exchange(self.head, self)
         exchange.begin(router)
-        if exchange.stage is not Stage.DONE:
+        if exchange.stage != "done":
             self.set_deadline(trio.current_time() + self.channel.limits.idle_timeout)
-        if exchange.stage is Stage.VERIFYING:
+        if exchange.stage == "verifying":
             self.hold_for(exchange.verify)
 
     def feed(self, piece: bytes) -> None:
         self._exchange.feed(piece)
 
     def end_of_body(self) -> None:
-        if self._exchange.stage is Stage.READING:
+        if self._exchange.stage == "reading":
             self.channel.connection.mark_busy()
             self.set_deadline(trio.current_time() + self.channel.limits.keepalive_interval)
             self._exchange.dispatch()
 
     def on_deadline(self) -> None:
-        if self._exchange.stage is Stage.RUNNING:
+        if self._exchange.stage == "running":
             self.set_deadline(trio.current_time() + self.channel.limits.keepalive_interval)
             self._exchange.keep_alive()
         else:
