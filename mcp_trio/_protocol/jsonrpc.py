@@ -194,6 +194,7 @@ def encode_result(id: RequestId, result: Any) -> bytes:
 
 
 def encode_error(id: RequestId | None, error: RpcError) -> bytes:
+    """The frame of an error response. It has no id if the request's could not be read."""
     return encode(Message("2.0", id, error=ErrorObject(error.code, error.message, error.data)))
 
 

@@ -21,6 +21,7 @@ class DroppedLine(NamedTuple):
 
 
 def message_too_large(limit: int) -> RpcError:
+    """The refusal for a message over `Limits.max_message_bytes`."""
     return over_limit("The message is too large", "max_message_bytes", limit, INVALID_REQUEST)
 
 

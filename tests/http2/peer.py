@@ -114,7 +114,7 @@ class OneConnection:
             Grpc("grpc+typed://localhost:1", **self._options),
         ]
         async with trio.open_nursery() as nursery:
-            site = Site(endpoints[0], 1, engine, nursery)
+            site = Site(endpoints[0], 1, engine)
             urls = [site.add(endpoint) for endpoint in endpoints]
             task_status.started(urls[0])
             await Connection(self._stream, engine, nursery).run(site.speak)
