@@ -22,8 +22,8 @@ from .target import OwnServer
 from .workloads import PEERS, SUITES, TRANSPORTS
 
 _PAGE = subjects.HERE.parent / "docs" / "performance.md"
-# Seconds a sample, seconds of warm-up, and samples. Node needs its warm-up to compile.
-_PACE = {"core": (1.0, 3.0, 5), "wide": (0.4, 0.2, 3), "target": (2.0, 2.0, 5)}
+# Seconds a sample, seconds of warm-up, and samples.
+_PACE = {"core": (1.0, 1.0, 5), "wide": (0.4, 0.2, 3), "target": (2.0, 2.0, 5)}
 _SMOKE_PACE = (0.05, 0.0, 1)
 _FILE = click.Path(dir_okay=False, path_type=Path)
 _EXISTING_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
@@ -40,7 +40,7 @@ _WORKLOADS = "\n\n".join(
 @click.option("-p", "--peer", multiple=True, type=click.Choice([*PEERS, "none"]), help="Likewise.")
 @click.option("--smoke", is_flag=True, help="Only check that everything runs and replies rightly.")
 @click.option("--seconds", type=click.FloatRange(0, min_open=True), help="Length of a sample.")
-@click.option("--warm-up", type=click.FloatRange(0), help="Seconds of load before the samples.")
+@click.option("--warm-up", type=click.FloatRange(0), help="Seconds of it. Node gets more.")
 @click.option("--repeats", type=click.IntRange(1), help="Samples of each subject.")
 @click.option("--json", "json_file", type=_FILE, help="Save every sample and verdict.")
 @click.option("--chart", "chart_file", type=_FILE, help="Save an SVG chart.")
@@ -82,6 +82,8 @@ def main(**options: Any) -> None:
         raise click.ClickException(str(error)) from None
     if failures := report.failures(run):
         raise click.ClickException("\n".join(failures))
+    if run.interrupted:
+        raise click.Abort
 
 
 def _run_suite(options: dict[str, Any]) -> Run:
@@ -166,8 +168,12 @@ def _publish(file: Path) -> None:
         run = msgspec.json.decode(file.read_bytes(), type=Run)
     except msgspec.DecodeError as error:
         raise Failure(f"{file} is not a run saved with --json: {error}") from None
-    if report.failures(run) or not any(result.verdicts for result in run.results):
-        raise Failure(f"{file} is not fit to publish: it has failures, or no verdicts.")
+    if (
+        run.interrupted
+        or report.failures(run)
+        or not any(result.verdicts for result in run.results)
+    ):
+        raise Failure(f"{file} is not fit to publish: it was cut short, or has no verdicts.")
     begin, end = f"<!-- begin {run.suite} -->\n", f"<!-- end {run.suite} -->\n"
     before, _, rest = _PAGE.read_text("utf-8").partition(begin)
     if end not in rest:

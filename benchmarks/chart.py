@@ -14,7 +14,7 @@ _BARS = {
 }
 _SHOWN = ("add", "echo", "serial", "start", "client")
 _COLUMNS, _MARGIN = 2, 20
-_PANEL_WIDTH, _PANEL_HEIGHT, _LABEL_WIDTH, _BAR_WIDTH, _LINE = 420, 128, 100, 230, 20
+_PANEL_WIDTH, _PANEL_HEIGHT, _LABEL_WIDTH, _BAR_WIDTH, _LINE = 420, 128, 110, 224, 20
 
 
 def _panel(result: Result, left: int, top: int) -> list[str]:

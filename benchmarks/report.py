@@ -1,14 +1,12 @@
 """Tables of a run, for a terminal and for Markdown."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
-from rich import box
 from rich.console import Console
-from rich.table import Table
 from rich.text import Text
 
 from .results import Figures, Result, Run, Verdict
-from .workloads import KIB, MIB, OURS, PEERS
+from .workloads import KIB, MIB, NODE_WARM_UP_FACTOR, OURS, PEERS
 
 _DETAILS = {"rate": "Rate", "p50": "p50", "p99": "p99", "cpu": "CPU/call", "memory": "Memory"}
 _SATURATED = 0.9
@@ -75,32 +73,41 @@ def _notes(run: Run) -> list[str]:
 
 def conditions(run: Run) -> str:
     pinning = "pinned to one core" if run.pinned else "not pinned"
+    node = f" ({run.warm_up * NODE_WARM_UP_FACTOR:g} s for Node)" if "Node" in run.versions else ""
     return (
-        f"Median of {run.repeats} × {run.seconds:g} s after {run.warm_up:g} s of warm-up, "  # noqa: RUF001
+        f"Median of {run.repeats} samples of {run.seconds:g} s, "
+        f"after {run.warm_up:g} s of warm-up{node}, "
         f"{pinning}. {run.machine}."
     )
 
 
+def _line(cells: Iterable[str]) -> str:
+    return "  {:14}{:>16}{:>11}{:>11}{:>11}{:>11}".format(*cells).rstrip()
+
+
 def show(run: Run) -> None:
-    """Print every figure, then every verdict, then whatever failed."""
-    console = Console(highlight=False, markup=False)
-    if not console.is_terminal:
-        console.width = 140
-    details = Table("Workload", "Subject", box=box.HORIZONTALS)
-    for heading in _DETAILS.values():
-        details.add_column(heading, justify="right", no_wrap=True)
-    verdicts = Table("Workload", "mcp_trio against its targets", "", box=box.SIMPLE_HEAD)
+    """Print each row's figures and verdicts, then the targets that were missed."""
+    console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
+    missed, targets = [], 0
     for result in run.results:
+        if not any(figures.median for figures in result.subjects.values()):
+            continue
         title = f"{result.transport}: {result.title}"
-        for number, cells in enumerate(_detail_rows(result)):
-            details.add_row("" if number else title, *cells, style="bold" * (cells[0] == OURS))
-        details.add_section()
-        for number, verdict in enumerate(result.verdicts):
-            outcome = Text("met", "green") if verdict.met else Text("MISSED", "bold red")
-            verdicts.add_row("" if number else title, _describe(result, verdict), outcome)
-    console.print(details, conditions(run), *_notes(run), sep="\n")
-    if met := [verdict.met for result in run.results for verdict in result.verdicts]:
-        console.print(verdicts, f"{sum(met)} of {len(met)} targets met.")
+        console.print(title, style="bold")
+        console.print(_line(["", *_DETAILS.values()]), style="dim")
+        for cells in _detail_rows(result):
+            console.print(_line(cells), style="cyan" if cells[0] == OURS else "")
+        for verdict in result.verdicts:
+            outcome = ("met     ", "green") if verdict.met else ("MISSED  ", "bold red")
+            console.print(Text.assemble("  ", outcome, _describe(result, verdict)))
+            if not verdict.met:
+                missed.append(f"  {title}: {_describe(result, verdict)}")
+        targets += len(result.verdicts)
+        console.print()
+    console.print(conditions(run), *_notes(run), sep="\n")
+    if targets:
+        tally = f"{targets - len(missed)} of {targets} targets met."
+        console.print(f"{tally} Missed:" if missed else tally, *missed, sep="\n")
 
 
 def failures(run: Run) -> list[str]:

@@ -70,6 +70,7 @@ class Run(msgspec.Struct, kw_only=True):
     warm_up: float
     repeats: int
     pinned: bool
+    interrupted: bool = False
     results: list[Result] = []
 
 

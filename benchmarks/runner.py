@@ -13,7 +13,7 @@ from .load.calls import Failure
 from .measures import MEASURES, Cell, Sampler
 from .results import Figures, Result, Run, judge
 from .subjects import Cores
-from .workloads import OURS, Row, Workload
+from .workloads import NODE_WARM_UP_FACTOR, OURS, TYPESCRIPT, Row, Workload
 
 Plan = list[tuple[Row, list[str]]]
 """Each row, with the subjects that are to run it."""
@@ -28,6 +28,7 @@ class Entry:
     label: str
     set_up: Callable[[ExitStack], Sampler]
     figures: Figures
+    warm_up_factor: int = 1
 
 
 def make_plan(
@@ -78,7 +79,8 @@ def run_plan(plan: Plan, run: Run, cores: Cores, judged: bool) -> None:
         alone = row.workload.measure == "listeners"
         for subject in subjects:
             label = f"{row.workload.name} on {row.transport}: {subject}"
-            entry = Entry(label, partial(set_up, subject, row), figures[subject])
+            factor = NODE_WARM_UP_FACTOR if subject == TYPESCRIPT else 1
+            entry = Entry(label, partial(set_up, subject, row), figures[subject], factor)
             groups.setdefault((row.key, subject) if alone else name, []).append(entry)
     run.results = list(results.values())
     sample_groups(groups.values(), run)
@@ -105,9 +107,7 @@ def sample_groups(groups: Iterable[list[Entry]], run: Run) -> None:
                     print(f"[{number}/{len(groups)}] {group[0].label}", file=sys.stderr)
                 _sample_group(group, run, step)
         except KeyboardInterrupt:
-            for entry in (entry for group in groups for entry in group):
-                if not entry.figures.samples:
-                    entry.figures.error = entry.figures.error or "Interrupted"
+            run.interrupted = True
     for result in run.results:
         for figures in result.subjects.values():
             figures.summarize(result.metric)
@@ -130,7 +130,7 @@ def _sample_group(group: list[Entry], run: Run, step: Callable[[str], None]) -> 
                         else:
                             samplers[id(entry)] = entry.set_up(stack)
                             if run.warm_up:
-                                samplers[id(entry)](run.warm_up)
+                                samplers[id(entry)](run.warm_up * entry.warm_up_factor)
                         on_failure.pop_all()
                 except (Failure, OSError) as error:
                     entry.figures.error = "\n".join([str(error), *getattr(error, "__notes__", [])])

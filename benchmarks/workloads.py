@@ -11,6 +11,8 @@ from .programs.shared import WATCHED_URI
 KIB, MIB = 1 << 10, 1 << 20
 OURS, PYTHON, FASTMCP, TYPESCRIPT = "mcp_trio", "python-sdk", "fastmcp", "typescript-sdk"
 PEERS = (PYTHON, FASTMCP, TYPESCRIPT)
+# On one core, Node goes on compiling, and getting faster, for well over ten seconds.
+NODE_WARM_UP_FACTOR = 20
 SERVED = ("http", "stdio", "unix", "ws", "grpc")
 TRANSPORTS = (*SERVED, "grpc+typed", "memory")
 
@@ -148,6 +150,9 @@ def touch(size: int) -> Call:
     return _tool("touch", {}, lambda result: _text(result) == "done")
 
 
+_GRPC_FACTOR = 1.5  # HTTP/2 in Python costs too much for more
+
+
 def _both(factor: float) -> list[Target]:
     return [Target(factor), Target(factor, TYPESCRIPT)]
 
@@ -163,7 +168,13 @@ def _wide(
     """Twice the Python SDK at the size and at ten times it, on its nearest transport."""
     nearest = {"unix": "stdio", "ws": "http", "grpc": "http", "grpc+typed": "http"}
     peer = options.get("peers", [PYTHON])[:1]
-    targets = {t: [Target(2, p, nearest.get(t, t)) for p in peer] for t in TRANSPORTS}
+    targets = {
+        transport: [
+            Target(_GRPC_FACTOR if "grpc" in transport else 2, p, nearest.get(transport, ""))
+            for p in peer
+        ]
+        for transport in TRANSPORTS
+    }
     defaults: Json = {"sizes": (size, size * 10), "transports": SERVED, "targets": targets}
     return Workload(name, title, feature, call, **defaults | options)
 
@@ -177,7 +188,7 @@ CORE = [
         "stdio": [Target(20), Target(1, TYPESCRIPT)],
         "unix": [Target(0.85, OURS, "stdio")],
         "ws": [Target(2.3, PYTHON, "http")],
-        "grpc": [Target(1.5, PYTHON, "http")],
+        "grpc": [Target(_GRPC_FACTOR, PYTHON, "http")],
     }),
     _core("jwt", "add(a, b) with a JWT", "add", add, variant="jwt", peers=[PYTHON],
           on={"http": [Target(0.8, OURS, workload="add")]}),

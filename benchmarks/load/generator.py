@@ -104,7 +104,6 @@ class Generator:
         """Send the request in each slot, and do not wait."""
         for connection in self._slots:
             self._send(connection, request, time.perf_counter())
-            connection.flush()
 
     def finish(self) -> None:
         self.wait_until(lambda: not self._pending)
@@ -125,7 +124,6 @@ class Generator:
 
     def _shake_hands(self, connection: Connection) -> None:
         self._send(connection, self.prepare(_INITIALIZE), time.perf_counter())
-        connection.flush()
         self.finish()
         connection.wire.send(_INITIALIZED, {"mcp-protocol-version": HANDSHAKE_VERSION})
         connection.flush()
@@ -136,6 +134,7 @@ class Generator:
         id = next(self._ids)
         self._pending[id] = _Pending(request, started)
         connection.wire.send(request.body(id), request.headers)
+        connection.flush()  # to wait for more requests would leave the server idle
 
     def _on_message(self, connection: Connection, data: bytes) -> None:
         try:
@@ -164,12 +163,9 @@ class Generator:
         if self._pattern.pause:
             time.sleep(self._pattern.pause)
         started = time.perf_counter()
-        if not self._pattern.reconnect:
-            self._send(connection, request, started)
-            return
-        self._open.remove(connection)
-        connection.close()
-        slot = self._slots.index(connection)
-        self._slots[slot] = connection = self._dial()
+        if self._pattern.reconnect:
+            self._open.remove(connection)
+            connection.close()
+            slot = self._slots.index(connection)
+            self._slots[slot] = connection = self._dial()
         self._send(connection, request, started)
-        connection.flush()
