@@ -49,3 +49,11 @@ def test_the_readmes_server_is_the_example_that_it_calls():
 def test_every_limit_is_documented():
     documented = re.findall(r"^\| `(\w+)` \|", (ROOT / "docs/limits.md").read_text(), re.MULTILINE)
     assert documented == [field.name for field in fields(Limits)]
+
+
+def test_the_documented_defaults_are_the_real_ones():
+    units = {"": 1, "KiB": 2**10, "MiB": 2**20, "s": 1, "min": 60, "h": 3600}
+    text = (ROOT / "docs/limits.md").read_text()
+    rows = re.findall(r"^\| `(\w+)` \| ([\d,]+) ?(\w*) \|", text, re.MULTILINE)
+    documented = {name: int(number.replace(",", "")) * units[unit] for name, number, unit in rows}
+    assert documented == {field.name: field.default for field in fields(Limits)}

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import textwrap
+import time
 from contextlib import contextmanager
 
 import pytest
@@ -185,3 +186,12 @@ def test_the_server_exits_when_its_host_goes_even_with_a_thread_stuck(closed):
             process.stdin.write(line("echo", 2))
         assert process.wait(20) == 0
         assert b"Traceback" not in process.stderr.read()
+
+
+def test_a_byte_order_mark_may_be_split_across_reads():
+    with started(line("echo", progress=True), grace=5) as process:
+        process.stdout.readline()
+        for piece in b"\xef", b"\xbb", b"\xbf" + line("echo", 2, text="marked"):
+            process.stdin.write(piece)
+            time.sleep(0.02)
+        assert text_in(json.loads(process.stdout.readline())) == "marked"

@@ -218,3 +218,13 @@ async def test_a_listen_stream_ends_when_its_token_expires(
 def test_bad_settings_are_refused(settings, error):
     with pytest.raises(error):
         ResourceServer(**{"verifier": FixedTokens({})} | settings)
+
+
+async def test_a_token_in_the_query_is_not_accepted(serve, ran):
+    url = await serve(FixedTokens({"abc": "ci"}))
+    assert (await raw_call(f"{url}?access_token=abc", [])).status == 401
+
+
+async def test_a_remembered_token_still_needs_the_endpoints_scopes(provider, protect):
+    url, headers = await protect(scopes=["read"]), bearer(provider.token(scope="other"))
+    assert [(await raw_call(url, headers)).status for _ in range(2)] == [403, 403]

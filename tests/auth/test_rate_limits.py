@@ -114,3 +114,11 @@ async def test_only_a_trusted_proxy_says_who_the_caller_is(
     [url] = (await nursery.start(limited(rate_limit=RateLimit(1, 3600)).serve, endpoint)).urls
     replies = [await raw_call(url, [("x-forwarded-for", hops)]) for hops in (first, second)]
     assert [reply.status for reply in replies] == [200, 429 if same_caller else 200]
+
+
+async def test_a_call_with_bad_arguments_pays_and_one_to_an_unknown_tool_does_not(clock):
+    server = limited(rate_limit=RateLimit(1))
+    assert (await refusal(server, "a", "unknown")).code == -32602
+    async with connect(server, auth=Principal("a")) as client:
+        assert (await client.call_tool("whoami", {"unknown": 1})).is_error
+    assert (await refusal(server, "a"))["limit"] == "caller"

@@ -1,9 +1,11 @@
 """What the client sends over HTTP, and when it sends it again."""
 
+import base64
+
 import pytest
 import trio
 
-from mcp_trio import ConnectionLost, Diagnostics, InvalidResponse, RpcError, connect
+from mcp_trio import ConnectionLost, Diagnostics, InvalidResponse, Limits, RpcError, connect
 from tests.client.scripted import EVENTS_HEAD, answer, calls_only, tool, tools_page
 
 VERSION = "2026-07-28"
@@ -258,3 +260,21 @@ async def test_a_loop_of_redirects_ends(scripted):
         with pytest.raises(InvalidResponse, match="more than 5 times"):
             await client.call_tool("work")
     assert len(server.requests) == 6
+
+
+@pytest.mark.parametrize("value", ["=?base64?ZXU=?=", " eu", "eu\t", "a\r\nb", "é"])
+async def test_a_value_that_a_header_would_change_is_wrapped(scripted, value):
+    server = await scripted(calls_only(answer, ROUTED))
+    async with connect(server.url) as client:
+        await client.list_tools()
+        await client.call_tool("work", {"region": value})
+    wrapped = f"=?base64?{base64.b64encode(value.encode()).decode()}?="
+    assert server.requests[-1].headers["mcp-param-region"] == wrapped
+
+
+async def test_a_json_body_over_the_limit_is_not_asked_for_again(scripted, caplog):
+    server = await scripted(lambda request: request.answer(tools_page(tool("x" * 2000))))
+    async with connect(server.url, limits=Limits(max_message_bytes=2000)) as client:
+        with pytest.raises(InvalidResponse, match="max_message_bytes"):
+            await client.list_tools()
+    assert (len(server.requests), "max_message_bytes" in caplog.text) == (1, True)

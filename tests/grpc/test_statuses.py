@@ -7,7 +7,7 @@ import pytest
 import trio
 from mcp_grpc_transport_proto import mcp_messages_pb2 as pb
 
-from mcp_trio._transports.grpc.wire import framed, wrap
+from mcp_trio._transports.grpc.wire import TUNNEL_PATH, framed, wrap
 from tests.grpc.served import App, tool_call
 from tests.http2.peer import connected
 
@@ -136,3 +136,21 @@ async def test_the_health_check_needs_no_token_and_tells_of_shutdown(autojump_cl
         assert (await client.answer(client.open(HEALTH, GRPC, framed(b"")))).body == framed(
             b"\x08\x02"
         )
+
+
+@pytest.mark.parametrize("path", [TUNNEL_PATH, "/model_context_protocol.Mcp/CallTool"])
+@pytest.mark.parametrize(
+    "header", [{"origin": "https://evil.example"}, {":authority": "evil.example"}]
+)
+async def test_both_services_check_the_origin_and_the_host(autojump_clock, path, header):
+    async with connected(App()) as client:
+        reply = await client.answer(client.open(path, GRPC | header, framed(typed_call("wait"))))
+    assert outcome(reply) == (7, -32600)
+
+
+@pytest.mark.parametrize("name", ["mcp-protocol-version", "mcp-method", "mcp-name"])
+async def test_the_tunnel_needs_each_mirrored_header(autojump_clock, name):
+    headers = {key: value for key, value in tool_call("wait")[0].items() if key != name}
+    async with connected(App()) as client:
+        id = client.open(TUNNEL_PATH, GRPC | headers, WAIT)
+        assert outcome(await client.answer(id)) == (3, -32020)

@@ -1,10 +1,12 @@
 """What a request must get right before a handler runs, and the status of each refusal."""
 
 import base64
+import json
+from typing import Annotated
 
 import pytest
 
-from mcp_trio import Http, Server
+from mcp_trio import Header, Http, RpcError, Server
 from mcp_trio.testing import request
 from tests.http.raw import call, dial, once, post, served
 from tests.serving import serving
@@ -208,3 +210,61 @@ async def test_a_port_that_is_taken_is_named():
     async with serving(Server("first")) as running:
         with pytest.raises(OSError, match="already in use"):
             await Server("second").serve(Http(running.url))
+
+
+@pytest.mark.parametrize(
+    ("member", "twin"),
+    [
+        ('"name": "where"', '"name": "echo"'),
+        ('"name": "where"', '"Name": "echo"'),
+        ('"name": "where"', r'"n\u0061me": "echo"'),
+        ('"region": "eu"', '"region": "us"'),
+        ('"region": "eu"', '"Region": "us"'),
+        ('"method": "tools/call"', '"method": "tools/list"'),
+    ],
+)
+async def test_a_second_key_cannot_make_the_headers_lie(member, twin):
+    message, regions = call("where", region="eu"), []
+
+    async def where(region: Annotated[str, Header("Region")]) -> None:
+        regions.append(region)
+
+    async with served() as running:
+        running.server.add_tool(where)
+        for both in f"{member}, {twin}", f"{twin}, {member}":
+            body = json.dumps(message).replace(member, both).encode()
+            reply = await once(running, post(message, body=body, mcp_param_region="eu"))
+            assert "tools" not in reply.json.get("result", {})
+    assert (running.events, set(regions) - {"eu"}) == ([], set())
+
+
+async def test_a_repeated_mirrored_header_is_a_mismatch():
+    async with served() as running:
+        for twins in {"Mcp_Name": "route"}, {"Mcp_Name": "echo"}:
+            assert (await once(running, post(**twins))).json["error"]["code"] == -32020
+
+
+@pytest.mark.parametrize("code", [-32603, -32000, 7])
+async def test_any_other_error_has_status_200(code):
+    async def refuse() -> None:
+        raise RpcError(code, "no")
+
+    async with served() as running:
+        running.server.add_tool(refuse)
+        reply = await once(running, post(call("refuse")))
+    assert (reply.status, reply.json["error"]["code"]) == (200, code)
+
+
+async def test_initialize_is_told_the_supported_versions_unless_it_speaks_one():
+    async with served() as running:
+        old = await once(running, post(INITIALIZE, **UNMIRRORED))
+        new = await once(running, post(request("initialize")))
+    assert old.json["error"]["data"] == {"supported": ["2026-07-28"], "requested": "unknown"}
+    assert (new.status, new.json["error"]["code"]) == (404, -32601)
+    assert new.json["error"]["data"] == {"supportedVersions": ["2026-07-28"]}
+
+
+async def test_a_refused_origin_is_not_waited_for_and_loses_its_connection():
+    async with served() as running, dial(running) as wire:
+        reply = await wire.exchange(post(origin="http://evil", body=b"", content_length=100))
+        assert (reply.status, reply.headers["connection"]) == (403, "close")

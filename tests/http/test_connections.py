@@ -176,3 +176,19 @@ async def test_a_graceful_shutdown():
                 assert (text_in(finished), finished.headers["connection"]) == ("finished", "close")
                 assert (await stuck.reply()).status == 503
                 assert await stuck.is_closed()
+
+
+async def test_a_quiet_listen_gets_keep_alives_past_the_idle_timeout():
+    limits = {"keepalive_interval": 0.02, "idle_timeout": 0.05}
+    async with served(limits=limits) as running, dial(running) as wire:
+        await wire.send(post(LISTEN))
+        stream = await wire.read_until(await wire.head(), b": keepalive\n\n" * 6)
+        running.server.notify_resource_updated("n://a")
+        await wire.read_until(stream, b"resources/updated")
+
+
+async def test_shutdown_can_be_asked_for_from_another_thread():
+    async with served() as running, dial(running) as wire:
+        await wire.exchange(post())
+        await trio.to_thread.run_sync(running.shutdown)
+        assert await wire.is_closed()

@@ -20,6 +20,7 @@ from mcp_trio import (
     connect,
     types,
 )
+from mcp_trio.testing import Harness, request
 from tests.serving import eventually, serving, text_of
 
 
@@ -284,3 +285,63 @@ async def test_threads_can_ask_but_only_half_may_wait_and_they_end_with_the_serv
             await park(client)
         assert text_of(await client.call_tool("other")) == "free"
     await eventually(ended.is_set)
+
+
+@pytest.mark.parametrize(
+    ("question", "declared", "missing"),
+    [
+        (
+            Elicit("Go", url="https://example.com"),
+            {"elicitation": {}},
+            {"elicitation": {"url": {}}},
+        ),
+        (Elicit("Age?", Age), {"elicitation": {"url": {}}}, {"elicitation": {"form": {}}}),
+        (Sample("Hi"), {"elicitation": {}}, {"sampling": {}}),
+        (Sample("Hi", tools=[types.Tool("t", {})]), {"sampling": {}}, {"sampling": {"tools": {}}}),
+        (Roots(), {"sampling": {}}, {"roots": {}}),
+    ],
+)
+async def test_each_kind_of_question_needs_its_own_capability(question, declared, missing):
+    server = Server("test")
+
+    @server.tool
+    async def ask(ctx: Context) -> None:
+        await ctx.ask(question)
+
+    async with Harness(server) as harness:
+        [response] = await harness.exchange(
+            request("tools/call", {"name": "ask"}, capabilities=declared)
+        )
+    assert response["error"]["data"] == {"requiredCapabilities": missing}
+
+
+async def test_cancelling_the_first_request_leaves_a_parked_call_for_a_retry_with_its_own_meta():
+    server, able = Server("test"), {"elicitation": {}}
+
+    @server.tool
+    async def ask(ctx: Context) -> str:
+        await ctx.elicit("Go on?")
+        return ctx.meta["round"]
+
+    async with Harness(server) as harness:
+        params = {"name": "ask", "_meta": {"round": "first"}}
+        [asked] = await harness.exchange(request("tools/call", params, capabilities=able))
+        await harness.send(
+            {"jsonrpc": "2.0", "method": "notifications/cancelled", "params": {"requestId": 1}}
+        )
+        answers = {key: {"action": "accept"} for key in asked["result"]["inputRequests"]}
+        params = {
+            "name": "ask",
+            "_meta": {"round": "second"},
+            "inputResponses": answers,
+            "requestState": asked["result"]["requestState"],
+        }
+        [response] = await harness.exchange(request("tools/call", params, id=2, capabilities=able))
+    assert (response["id"], response["result"]["content"][0]["text"]) == (2, "second")
+
+
+async def test_a_tools_state_does_not_resume_through_a_prompt_of_the_same_name():
+    async with as_client(make_server([])) as client:
+        state = (await park(client))["requestState"]
+        with pytest.raises(RpcError, match="Invalid requestState"):
+            await client.request("prompts/get", {"name": "ask", "requestState": state})

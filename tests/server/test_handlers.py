@@ -378,3 +378,25 @@ async def test_completion_goes_to_the_most_specific_handler_and_is_capped():
         for unknown in ("missing", "missing://{x}"):
             with pytest.raises(RpcError, match="Unknown"):
                 await client.complete(unknown, "x")
+
+
+async def test_an_abandoned_thread_still_counts_against_max_threads():
+    server = Server("test", limits=Limits(max_threads=1))
+    release, inside = threading.Event(), []
+    server.add_tool(lambda: inside.append(1) or release.wait(20), name="block")
+    async with connect(server) as client:
+        for _ in range(2):
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(client.call_tool, "block")
+                await eventually(lambda: inside)
+                await trio.sleep(0.05)
+                nursery.cancel_scope.cancel()
+        assert len(inside) == 1
+        release.set()
+
+
+def test_a_header_name_is_used_once_whatever_its_case():
+    def tool(a: Annotated[str, Header("Zone")], b: Annotated[str, Header("ZONE")]) -> None: ...
+
+    with pytest.raises(ValueError, match="used twice"):
+        Server("test").add_tool(tool)

@@ -5,7 +5,7 @@ import json
 import pytest
 import trio
 
-from mcp_trio import Context, Limits, Server
+from mcp_trio import Context, Limits, RateLimit, Server, connect
 from mcp_trio.testing import Harness, request
 
 VERSION = "io.modelcontextprotocol/protocolVersion"
@@ -173,3 +173,53 @@ async def test_progress_and_logs_are_sent_only_as_asked():
 def test_a_limit_must_be_positive(limit):
     with pytest.raises(ValueError, match=limit):
         Limits(**{limit: 0})
+
+
+async def test_nothing_is_sent_for_a_request_that_has_ended(autojump_clock):
+    server, kept = Server("test"), []
+
+    @server.tool
+    async def keep(ctx: Context, seconds: float = 0) -> None:
+        kept.append(ctx)
+        await trio.sleep(seconds)
+
+    asked = {"progressToken": "t", "io.modelcontextprotocol/logLevel": "debug"}
+    async with Harness(server) as harness:
+        await harness.exchange(request("tools/call", {"name": "keep", "_meta": asked}))
+        await harness.send(
+            request(
+                "tools/call", {"name": "keep", "arguments": {"seconds": 5}, "_meta": asked}, id=2
+            )
+        )
+        await trio.sleep(1)
+        await harness.send(
+            {"jsonrpc": "2.0", "method": "notifications/cancelled", "params": {"requestId": 2}}
+        )
+        await trio.sleep(10)
+        for ctx in kept:
+            await ctx.progress(1)
+            await ctx.log("error", "late")
+        assert len(await harness.exchange(request("tools/list", id=3))) == 1
+
+
+async def test_a_request_inherits_nothing_from_the_one_before():
+    server = Server("test")
+    server.add_tool(lambda: None, name="picky", requires=["sampling"])
+    async with Harness(server) as harness:
+        assert "result" in (await harness.exchange(call("picky", capabilities={"sampling": {}})))[0]
+        assert (await harness.exchange(call("picky")))[0]["error"]["code"] == -32021
+
+
+async def test_log_messages_over_their_rate_are_dropped_and_counted(autojump_clock):
+    server, heard = Server("test", log_rate_limit=RateLimit(2)), []
+
+    @server.tool
+    async def chatter(ctx: Context) -> None:
+        for number in range(5):
+            await ctx.log("info", number)
+        await trio.sleep(1)
+        await ctx.log("info", "later")
+
+    async with connect(server, on_log=lambda message: heard.append(message.data)) as client:
+        await client.call_tool("chatter")
+    assert heard == [0, 1, {"reason": "rate_limited", "dropped": 3}, "later"]

@@ -120,3 +120,16 @@ async def test_a_client_is_never_asked_what_it_cannot_answer():
 async def test_malformed_responses_are_named(responses):
     with pytest.raises(RpcError, match="inputResponses"):
         await send(make_server(), inputResponses=responses)
+
+
+async def test_state_does_not_open_on_another_server_with_the_same_keys():
+    state = (await send(make_server(state_keys=OLD_KEY)))["requestState"]
+    other = Server("other", state_keys=OLD_KEY)
+    other.include(make_server())
+    await assert_refused(other, requestState=state)
+
+
+async def test_a_result_that_asks_nothing_still_has_a_state():
+    server = Server("test")
+    server.add_tool(lambda table: InputRequired(), name="drop")
+    assert (await send(server))["requestState"]

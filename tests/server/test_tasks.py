@@ -1,10 +1,14 @@
 """The Tasks extension, from both sides."""
 
+import re
+from contextlib import suppress
+
 import pytest
 import trio
 
 from mcp_trio import Context, Limits, Principal, RpcError, Server, TaskHandle, ToolError, connect
-from tests.serving import text_of
+from mcp_trio.testing import Harness, request
+from tests.serving import serving, text_of
 
 
 def make_server(events=None, **limits):
@@ -123,3 +127,63 @@ async def test_fetched_results_make_room_and_one_caller_cannot_fill_the_table(au
         with pytest.raises(RpcError, match="max_tasks"):
             await greedy.start_tool("job")
         assert text_of(await other.call_tool("job")) == "done"
+
+
+async def test_ids_are_long_and_unrelated():
+    async with connect(make_server()) as client:
+        first, second = [(await client.start_tool("job")).id for _ in range(2)]
+    assert re.fullmatch("[0-9a-f]{32}", first[-32:])
+    assert sum(a != b for a, b in zip(first, second, strict=True)) > 16
+
+
+async def test_a_key_is_never_used_for_a_second_question(autojump_clock):
+    keys = []
+    async with connect(make_server(), on_elicit=dict) as client:
+        task = await client.start_tool("ask_inside")
+        for value in "no number", 1, 2:
+            await trio.sleep(1)
+            keys += (await task.status()).input_requests
+            await task.answer({keys[-1]: {"action": "accept", "content": {"value": value}}})
+        assert (await task.result()).structured_content == {"result": 3}
+    assert len(set(keys)) == 3
+
+
+async def test_only_its_principal_can_answer_a_task(autojump_clock):
+    server = make_server()
+    async with connect(server, auth=Principal("ann"), on_elicit=dict) as ann:
+        task = await ann.start_tool("ask_inside")
+        await trio.sleep(1)
+        asked = (await task.status()).input_requests
+        async with connect(server, auth=Principal("ann", issuer="elsewhere")) as namesake:
+            with pytest.raises(RpcError, match="Unknown"):
+                await namesake.task(task.id).answer({key: {"action": "decline"} for key in asked})
+        assert (await task.status()).input_requests == asked
+
+
+async def test_a_cancellation_notice_does_not_stop_a_task(autojump_clock):
+    able, events = {"extensions": {"io.modelcontextprotocol/tasks": {}}}, []
+    params = {"name": "job", "arguments": {"seconds": 5}}
+    async with Harness(make_server(events)) as harness:
+        await harness.exchange(request("tools/call", params, capabilities=able))
+        await harness.send(
+            {"jsonrpc": "2.0", "method": "notifications/cancelled", "params": {"requestId": 1}}
+        )
+        await trio.sleep(1)
+        assert events == []
+
+
+async def test_listening_to_a_task_needs_the_extension():
+    async with connect(make_server(), tasks=False) as client:
+        with pytest.raises(RpcError, match="-32021"):
+            async with client.listen(tasks=["any"]):
+                pass
+
+
+async def test_kept_results_stay_within_the_servers_budget():
+    server = Server("test", limits=Limits(max_buffered_bytes=500_000))
+    server.add_tool(lambda: "x" * 100_000, name="job", task="required", thread=False)
+    async with serving(server) as running, connect(running.url) as client:
+        for _ in range(20):
+            with suppress(RpcError):
+                await client.start_tool("job")
+        assert running.statistics().buffered_bytes < 700_000
