@@ -94,8 +94,11 @@ def sample_groups(groups: Iterable[list[Entry]], run: Run) -> None:
     groups = list(groups)
     columns = (*Progress.get_default_columns(), TimeElapsedColumn())
     console = Console(stderr=True)
+    hidden = not console.is_terminal
     # No thread redraws the bar, since it would take time from the load generator.
-    with Progress(*columns, console=console, auto_refresh=False, transient=True) as progress:
+    with Progress(
+        *columns, console=console, auto_refresh=False, transient=True, disable=hidden
+    ) as progress:
         bar = progress.add_task("", total=sum(map(len, groups)) * (run.repeats + 1))
 
         def step(label: str) -> None:
@@ -103,7 +106,7 @@ def sample_groups(groups: Iterable[list[Entry]], run: Run) -> None:
 
         try:
             for number, group in enumerate(groups, 1):
-                if not console.is_terminal:
+                if hidden:
                     print(f"[{number}/{len(groups)}] {group[0].label}", file=sys.stderr)
                 _sample_group(group, run, step)
         except KeyboardInterrupt:
