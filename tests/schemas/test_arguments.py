@@ -270,3 +270,26 @@ TYPES = [int, Colour, Tree, Cat | Dog, Move | Stop, PointModel, PointTuple, dict
 def test_any_json_is_taken_or_refused_by_name(annotation, sent):
     result = trio.run(called, taking(annotation), {"x": sent})
     assert not result.is_error or "`x" in result.content[0].text
+
+
+@pytest.mark.parametrize(
+    ("changes", "outcome"),
+    [
+        ({30: "30"}, 780),
+        ({3: "3", 30: "30"}, 780),
+        ({30: "many"}, "`numbers[30]`: expected integer"),
+        ({3: "3", 30: "many"}, "`numbers[30]`: expected integer"),
+    ],
+)
+async def test_every_item_of_a_long_array_is_mended_or_named(changes, outcome):
+    server = Server("test")
+
+    @server.tool
+    async def total(numbers: list[int]) -> int:
+        return sum(numbers)
+
+    async with connect(server) as client:
+        numbers = [changes.get(number, number) for number in range(40)]
+        result = await client.call_tool("total", {"numbers": numbers})
+    assert str(outcome) in result.content[0].text
+    assert result.is_error == isinstance(outcome, str)

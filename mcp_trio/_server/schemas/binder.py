@@ -20,12 +20,21 @@ def bind(read: Reader, data: bytes | msgspec.Raw, schema: JsonObject, leniency: 
     try:
         try:
             return read(data)
-        except Mismatch:
-            repair = Repair(b"{}" if bytes(data) == b"null" else data, schema, leniency)
-        try:
-            return read(repair.data)
         except Mismatch as error:
-            raise InvalidArguments(*(repair.problems or error.problems())) from None
+            first_fault = error.where
+        data = b"{}" if bytes(data) == b"null" else data
+        # In a long array the fault is usually alone, and looking at every item is slow.
+        for focus in (first_fault, ""):
+            repair = Repair(data, schema, leniency, focus)
+            if first_fault in repair.places:  # both readers agree that it is wrong
+                raise InvalidArguments(*repair.problems)
+            try:
+                return read(repair.encode())
+            except Mismatch as error:
+                problems = repair.problems or error.problems()
+                if not repair.skipped_items:
+                    break
+        raise InvalidArguments(*problems)
     except RecursionError:
         raise InvalidArguments("the values are nested too deeply") from None
     except decimal.InvalidOperation:

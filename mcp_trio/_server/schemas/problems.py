@@ -36,6 +36,11 @@ class Mismatch(Exception):
         self._path.insert(0, key)
         return self
 
+    @property
+    def where(self) -> str:
+        """The place of the first fault."""
+        return place(self._path) + (self._faults[0][0] if self._faults else "")
+
     def problems(self) -> list[str]:
         return [problem(place(self._path) + where, text) for where, text in self._faults]
 

@@ -103,6 +103,7 @@ def stand_in(name: str, fields: Sequence[Field], **options: Any) -> Any:
         [(slot, Any) if field.required else (slot, Any, UNSET) for slot, field in slots.items()],
         rename={slot: field.key for slot, field in slots.items()},
         kw_only=True,
+        gc=False,  # JSON has no cycles, and collecting would revisit every record of a long list
         **options,
     )
 
@@ -130,6 +131,12 @@ def finish_record(
         build = dict
     if build is dict and not special and not renamed:
         return asdict
+    if (
+        build is not dict
+        and all(field.required for field in fields)
+        and _parameters(build) == names
+    ):
+        return _finish_by_position(build, fields, finishes)
 
     def finish_fields(struct: Any) -> Any:
         values = dict(zip(names, astuple(struct), strict=True)) if renamed else asdict(struct)
@@ -148,6 +155,35 @@ def finish_record(
             return values
         try:
             return build(**values)
+        except (TypeError, ValueError) as error:
+            raise Mismatch.from_error(error) from None
+
+    return finish_fields
+
+
+def _parameters(build: Callable[..., Any]) -> list[str]:
+    """The parameters of a dataclass's constructor that can be given by position."""
+    code = getattr(getattr(build, "__init__", None), "__code__", None)
+    return list(code.co_varnames[1 : code.co_argcount]) if code else []
+
+
+def _finish_by_position(
+    build: Callable[..., Any], fields: Sequence[Field], finishes: Sequence[Finish | None]
+) -> Finish:
+    """The usual record, at half the cost of one that needs keywords."""
+    nested = [(index, finish) for index, finish in enumerate(finishes) if finish]
+
+    def finish_fields(struct: Any) -> Any:
+        values: Any = astuple(struct)
+        if nested:
+            values = list(values)
+            for index, finish in nested:
+                try:
+                    values[index] = finish(values[index])
+                except Mismatch as error:
+                    raise error.inside(fields[index].key) from None
+        try:
+            return build(*values)
         except (TypeError, ValueError) as error:
             raise Mismatch.from_error(error) from None
 

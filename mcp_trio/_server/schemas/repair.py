@@ -4,6 +4,7 @@ It works from the JSON Schema alone, so it treats every kind of type alike. It v
 once, and never tries one alternative of a union after another.
 """
 
+from collections.abc import Sequence
 from decimal import Decimal
 from functools import partial
 from typing import Any, Literal
@@ -18,6 +19,7 @@ from .publish import json_type
 
 Leniency = Literal["strict", "json", "text"]
 
+_SHORT_ARRAY = 16
 _MAX_WHOLE_DIGITS = 309  # of the largest float
 _NEVER_NULL_FORMATS = ("date", "date-time", "time", "duration", "decimal", "uuid")
 _SPELLINGS = {"True": True, "False": False, "TRUE": True, "FALSE": False, "None": None}
@@ -52,22 +54,33 @@ class _Options:
 
 
 class Repair:
-    """One attempt at mending `data`, which gives new `data` and the `problems` that remain.
+    """One attempt at mending `data`, which leaves `problems` at some `places`.
 
     "strict" only reads 1.0 as 1, and null as absent. "json" also reads JSON sent as text. "text" is
     for values that can only be text: an empty one is absent, and commas separate items.
+
+    If `focus` is a place inside a long array, that array's other items are skipped.
     """
 
-    def __init__(self, data: bytes | msgspec.Raw, schema: JsonObject, leniency: Leniency) -> None:
+    def __init__(
+        self, data: bytes | msgspec.Raw, schema: JsonObject, leniency: Leniency, focus: str
+    ) -> None:
         self.problems: list[str] = []
+        self.places: list[str] = []
+        self.skipped_items = False
+        self._focus = focus
         self._root = schema
         self._leniency = leniency
         self._path: list[str | int] = []
         self._options: dict[int, _Options] = {}
+        self._value = _decode(data)
         try:
-            self.data = _encode(self._mend(_decode(data), schema))
+            self._value = self._mend(self._value, schema)
         except _Hopeless:
-            self.data = bytes(data)
+            pass
+
+    def encode(self) -> bytes:
+        return _encode(self._value)
 
     def _mend(self, value: Any, schema: Any) -> Any:
         if not isinstance(schema, dict):
@@ -92,11 +105,21 @@ class Repair:
                 self._path.pop()
         elif isinstance(value, list):
             first, rest = members[0].get("prefixItems", ()), members[0].get("items")
-            for index, item in enumerate(value):
+            for index in self._indexes_to_visit(len(value)):
                 self._path.append(index)
-                value[index] = self._mend(item, first[index] if index < len(first) else rest)
+                value[index] = self._mend(
+                    value[index], first[index] if index < len(first) else rest
+                )
                 self._path.pop()
         return value
+
+    def _indexes_to_visit(self, length: int) -> Sequence[int]:
+        if length > _SHORT_ARRAY and self._focus.startswith(start := f"{place(self._path)}["):
+            index = self._focus.removeprefix(start).partition("]")[0]
+            if index.isdecimal() and int(index) < length:
+                self.skipped_items = True
+                return [int(index)]
+        return range(length)
 
     def _mend_keys(self, value: JsonObject, schema: JsonObject) -> None:
         properties, required = schema.get("properties", {}), schema.get("required", ())
@@ -151,7 +174,8 @@ class Repair:
         return [schema]
 
     def _report(self, text: str, *keys: str) -> None:
-        self.problems.append(problem(place([*self._path, *keys]), text))
+        self.places.append(place([*self._path, *keys]))
+        self.problems.append(problem(self.places[-1], text))
         if len(self.problems) == MAX_PROBLEMS:
             raise _Hopeless
 
