@@ -33,7 +33,7 @@ class LineSplitter:
         self._budget = budget or Budget(math.inf)
         self._partial = Accumulator(self._budget)
         self._refusal: RpcError | None = None
-        self._start = self._end = b""
+        self._start = self._end = b""  # of the unfinished line
 
     def feed(self, data: bytes) -> list[bytes | DroppedLine]:
         """The lines that `data` completes. Empty data is the end of input, and ends a line too."""
@@ -43,11 +43,12 @@ class LineSplitter:
         *ends, rest = (data or b"\n").split(b"\n")
         lines: list[bytes | DroppedLine] = []
         for line in ends:
-            if self._partial.size or self._refusal or len(line) > self._max_bytes:
+            if self._start or len(line) > self._max_bytes:
                 self._keep(line)
-                if self._refusal:
-                    lines.append(DroppedLine(peek_id(self._start, self._end), self._refusal))
-                    self._refusal = None
+                refusal, start, end = self._refusal, self._start, self._end
+                self._refusal, self._start, self._end = None, b"", b""
+                if refusal:
+                    lines.append(DroppedLine(peek_id(start, end), refusal))
                     continue
                 line = self._partial.take()
             if line := line.removeprefix(BYTE_ORDER_MARK).strip():
@@ -61,16 +62,13 @@ class LineSplitter:
         self._partial.clear()
 
     def _keep(self, piece: bytes) -> None:
-        if not self._refusal:
-            if self._partial.size + len(piece) - piece.endswith(b"\r") > self._max_bytes:
-                if not piece:  # only the CR that was already kept is over
-                    return
-                self._refusal = message_too_large(self._max_bytes)
-            elif not self._partial.add(piece):
-                self._refusal = self._budget.refusal()
-            else:
-                return
-            kept = self._partial.take()
-            self._start = (kept[:_EDGE_BYTES] + piece[:_EDGE_BYTES])[:_EDGE_BYTES]
-            self._end = kept[-_EDGE_BYTES:]
+        self._start += piece[: _EDGE_BYTES - len(self._start)]
         self._end = (self._end + piece[-_EDGE_BYTES:])[-_EDGE_BYTES:]
+        if self._refusal:
+            return
+        if self._partial.size + len(piece) - self._end.endswith(b"\r") > self._max_bytes:
+            self._refusal = message_too_large(self._max_bytes)
+        elif not self._partial.add(piece):
+            self._refusal = self._budget.refusal()
+        if self._refusal:
+            self._partial.clear()

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from ..types import JsonObject
 from . import meta
-from .codec import DECODE_ERRORS, decode
+from .codec import DECODE_ERRORS, decode, encode
 from .errors import HEADER_MISMATCH, RpcError, quoted, unsupported_version
 from .jsonrpc import TARGET_PARAMETER, Request
 from .version import PROTOCOL_VERSION
@@ -95,8 +95,10 @@ def mirror_headers(
     headers = {"mcp-protocol-version": params["_meta"][meta.VERSION], "mcp-method": method}
     if isinstance(name := params.get(TARGET_PARAMETER.get(method, "")), str):
         headers["mcp-name"] = _wrap(name)
+    # A header repeats what the server will read, not the enum or dataclass that the caller gave.
+    arguments = decode(encode(params.get("arguments"))) if parameters else None
     for parameter in parameters:
-        value = parameter.value_in(params.get("arguments"))
+        value = parameter.value_in(arguments)
         if _is_unsafe(value):
             raise ValueError(_unsafe_integer(parameter))
         if isinstance(value, bool):
@@ -172,7 +174,8 @@ def _agrees(sent: str | None, value: object) -> bool:
 def _wrap(text: str) -> str:
     if _is_literal(text) and text == text.strip():
         return text
-    return f"=?base64?{base64.b64encode(text.encode()).decode()}?="
+    as_in_body: str = decode(encode(text))  # a lone surrogate is replaced there
+    return f"=?base64?{base64.b64encode(as_in_body.encode()).decode()}?="
 
 
 def _unwrap(sent: str) -> str | None:

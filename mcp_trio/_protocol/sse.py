@@ -54,6 +54,8 @@ class EventParser:
             if self._partial:
                 line = b"".join((self._partial, line))
                 self._partial.clear()
+            if line:
+                self._check_size(len(line) - _LINE_OVERHEAD)
             if self._at_start:
                 line, self._at_start = line.removeprefix(BYTE_ORDER_MARK), False
             if line:
@@ -64,7 +66,6 @@ class EventParser:
         self._check_size(len(self._partial) - _LINE_OVERHEAD)
 
     def _read_field(self, line: bytes) -> None:
-        self._check_size(len(line) - _LINE_OVERHEAD)
         name, _, value = line.partition(b": " if line.startswith(b"data: ") else b":")
         if name == b"data":
             self._add_data(value)

@@ -112,7 +112,14 @@ class UriTemplate:
         before = self._steps[-1] if self._steps else _Step("")
         if not first and (before.name or self._query):
             raise ValueError(f"nothing separates {{{text}}} from the variable before it")
-        if stops and any("?" in step.lead for step in self._steps):
+        fixed = "".join(step.lead for step in self._steps)
+        if symbol == "?" and "?" in fixed:
+            raise ValueError(f"the query has begun already, so write {{&{text[1:]}}}")
+        if symbol == "&" and "?" not in fixed and not self._owns_query:
+            raise ValueError(f"no query has begun, so write {{?{text[1:]}}}")
+        if symbol in ("?", "&") and "#" in fixed:
+            raise ValueError("a query cannot follow the fragment")
+        if stops and "?" in fixed:
             stops = "&#"
         for index, specification in enumerate(specifications):
             name, exploded = self._add_variable(specification)
@@ -296,7 +303,8 @@ class TemplateIndex(Generic[T]):
 def _whole_words(template: UriTemplate) -> list[str]:
     """The words of a template's fixed text that no variable can lengthen."""
     outline = template._prefix + "".join(
-        step.lead if not step.name else "\0" if not step.optional else "/\0"
-        for step in template._steps
+        step.lead if not step.name else "\1" if step.optional else "\0" for step in template._steps
     )
+    # An optional variable ends the word before it, unless its absence would join two words.
+    outline = re.sub(r"\x01+(?=[\w%\0])", "\0", outline)
     return [word for word in re.findall(r"[\w%\0]+", outline) if "\0" not in word]

@@ -87,7 +87,11 @@ async def test_a_uri_that_does_not_fit_or_leaves_its_path_is_refused(template, u
 
 
 @pytest.mark.parametrize(
-    "template", ["x://{a", "x://a}", "x://{}", "x://{=a}", "x://{a}{b}", "x://{a}/{a}", "x:{?a}/p"]
+    "template",
+    [
+        *("x://{a", "x://a}", "x://{}", "x://{=a}", "x://{a}{b}", "x://{a}/{a}", "x:{?a}/p"),
+        *("x://h?k=1{?a}", "x://h{&a}", "x://h#f{?a}"),
+    ],
 )
 def test_a_malformed_template_fails_at_registration(template):
     with pytest.raises(ValueError, match="URI template"):
