@@ -84,7 +84,7 @@ REFUSALS = {
     "unknown tool": (post(call("nothing")), 400, -32602, "nothing"),
     "capability": (post(call("picky")), 400, -32021, "sampling"),
     "garbage": (b"\x16\x03\x01\x02\x00", 400, -32600, "Malformed"),
-    "control byte": (post(mcp_name="ec\x01ho"), 400, -32600, "Malformed"),
+    "control byte": (post(user_agent="a\x01b"), 400, -32600, "Malformed"),
     "two lengths": (post(Content_Length=5), 400, -32600, "Malformed"),
     "length and chunks": (post(transfer_encoding="chunked"), 400, -32600, ""),
     "other coding": (post(transfer_encoding="gzip, chunked", content_length=None), 400, -32600, ""),

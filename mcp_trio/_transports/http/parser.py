@@ -10,18 +10,22 @@ from typing import NamedTuple
 
 import httptools
 
-from ..._protocol.errors import INVALID_REQUEST, over_limit
-from ..guard import Head, Refusal, refusal
+from ..._protocol.errors import HEADER_MISMATCH, INVALID_REQUEST, RpcError, over_limit, quoted
+from ..guard import Head, refusal
 
 _CHUNKED_HEAD = b"POST / HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n"
 _LENGTH_HEADER = re.compile(rb"\r\ncontent-length: *([0-9]+)\r\n", re.IGNORECASE)
+_CONTROL_IN_MIRRORED_HEADER = re.compile(
+    rb"^(mcp-(?:method|name|param-[^:\n]+)):[\t -~\x80-\xff]*+[^\r\n]", re.IGNORECASE | re.MULTILINE
+)
 _DIGITS = re.compile(rb"[0-9]{1,15}").match
 
 
 class _HeadEvents:
-    __slots__ = ("complete", "headers", "target")
+    __slots__ = ("complete", "headers", "raw", "target")
 
     def __init__(self) -> None:
+        self.raw = bytearray()
         self.target = b""
         self.headers: dict[str, str] = {}
         self.complete = False
@@ -53,7 +57,9 @@ class _Precedent(NamedTuple):
 
     before_length: bytes
     after_length: bytes
-    head: Head
+    method: str
+    path: str
+    headers: dict[str, str]
 
 
 class RequestParser:
@@ -67,7 +73,7 @@ class RequestParser:
         self._chunks: tuple[httptools.HttpRequestParser, _ChunkEvents] | None = None
         self._precedent: _Precedent | None = None
         self._body_left = 0
-        self._overhead = 0  # the head so far, or the chunk framing since the last data
+        self._overhead = 0  # the chunk framing since the last data
         self.unread_bytes = 0
         self.in_body = False
         self.version = "1.1"
@@ -94,18 +100,20 @@ class RequestParser:
             if self._precedent and (head := self._read_repeated_head(self._precedent)):
                 return head
             events = _HeadEvents()
-            self._head, self._overhead = (httptools.HttpRequestParser(events), events), 0
+            self._head = httptools.HttpRequestParser(events), events
         parser, events = self._head
-        piece = b""
         while not events.complete:
             if not self.unread_bytes:
                 return None
-            piece = self._parse_some(parser, in_head=True)
+            events.raw += (piece := self._take_to_blank_line())
+            self._check_size(len(events.raw))
+            _parse(parser, piece, events.raw)
         self._head, self._precedent, self.version = None, None, parser.get_http_version()
         target = events.target.decode("latin-1").partition("?")[0]
         head = Head(parser.get_method().decode(), target, events.headers, self._address)
-        if len(piece) == self._overhead and (length := _LENGTH_HEADER.search(piece)):
-            self._precedent = _Precedent(piece[: length.start(1)], piece[length.end(1) :], head)
+        if length := _LENGTH_HEADER.search(raw := bytes(events.raw)):
+            before, after = raw[: length.start(1)], raw[length.end(1) :]
+            self._precedent = _Precedent(before, after, head.method, target, dict(head.headers))
         self._expect_body(head.headers)
         return head
 
@@ -119,10 +127,10 @@ class RequestParser:
         parser, events = self._chunks
         while self.unread_bytes and not events.complete:
             pieces_before = len(events.pieces)
-            self._parse_some(parser, in_head=False)
-            if len(events.pieces) > pieces_before:
-                self._overhead = 0
-            self._check_overhead()
+            _parse(parser, piece := self._take_to_blank_line())
+            has_data = len(events.pieces) > pieces_before
+            self._overhead = 0 if has_data else self._overhead + len(piece)
+            self._check_size(self._overhead)
         if events.complete:
             self._chunks, self.in_body = None, False
         piece = b"".join(events.pieces)
@@ -131,7 +139,7 @@ class RequestParser:
 
     def _read_repeated_head(self, precedent: _Precedent) -> Head | None:
         """A client's heads often differ only in their length, and the same bytes parse the same."""
-        before, after, head = precedent
+        before, after, method, path, headers = precedent
         data, start = self._data, len(self._data) - self.unread_bytes
         if not (data.startswith(before, start) and (length := _DIGITS(data, start + len(before)))):
             return None
@@ -141,8 +149,8 @@ class RequestParser:
         self.unread_bytes = len(data) - end
         self._body_left = int(length[0])
         self.in_body = self._body_left > 0
-        headers = {**head.headers, "content-length": length[0].decode()}
-        return Head(head.method, head.path, headers, head.address)
+        headers = {**headers, "content-length": length[0].decode()}
+        return Head(method, path, headers, self._address)
 
     def _expect_body(self, headers: dict[str, str]) -> None:
         if self.version not in ("1.1", "1.0"):
@@ -159,30 +167,29 @@ class RequestParser:
             self._chunks[0].feed_data(_CHUNKED_HEAD)
         self.in_body = self._body_left > 0 or self._chunks is not None
 
-    def _parse_some(self, parser: httptools.HttpRequestParser, *, in_head: bool) -> bytes:
+    def _take_to_blank_line(self) -> bytes:
         data, start = self._data, len(self._data) - self.unread_bytes
         if (end := data.find(b"\n", start, start + 3)) >= 0:
-            piece = self.take(end + 1 - start)  # the blank line may have begun in an earlier piece
-        elif (end := data.find(b"\r\n\r\n", start)) >= 0:
-            piece = self.take(end + 4 - start)
-        else:
-            piece = self.take(self.unread_bytes)
-        self._overhead += len(piece)
-        if in_head:
-            self._check_overhead()
-        try:
-            parser.feed_data(piece)
-        except httptools.HttpParserUpgrade:
-            pass
-        except httptools.HttpParserError as error:
-            raise refusal(400, f"Malformed HTTP request: {error}") from None
-        return piece
+            return self.take(end + 1 - start)  # the blank line may have begun in an earlier piece
+        if (end := data.find(b"\r\n\r\n", start)) >= 0:
+            return self.take(end + 4 - start)
+        return self.take(self.unread_bytes)
 
-    def _check_overhead(self) -> None:
-        if self._overhead > (limit := self._max_head_bytes):
-            raise _head_too_large(limit)
+    def _check_size(self, size: int) -> None:
+        if size > (limit := self._max_head_bytes):
+            what = "The request's head is too large"
+            raise refusal(431, over_limit(what, "max_head_bytes", limit, INVALID_REQUEST))
 
 
-def _head_too_large(limit: int) -> Refusal:
-    error = over_limit("The request's head is too large", "max_head_bytes", limit, INVALID_REQUEST)
-    return refusal(431, error)
+def _parse(
+    parser: httptools.HttpRequestParser, piece: bytes, head_so_far: bytes | bytearray = b""
+) -> None:
+    try:
+        parser.feed_data(piece)
+    except httptools.HttpParserUpgrade:
+        pass
+    except httptools.HttpParserError as error:
+        if found := _CONTROL_IN_MIRRORED_HEADER.search(head_so_far):
+            cause = f"{quoted(found[1].decode('latin-1'))} holds a control character"
+            raise refusal(400, RpcError(HEADER_MISMATCH, f"Header mismatch: {cause}")) from None
+        raise refusal(400, f"Malformed HTTP request: {error}") from None
