@@ -1,6 +1,7 @@
 """`nox` checks the code and runs the tests. The other sessions need other programs as well."""
 
 import os
+import re
 import shutil
 
 import nox
@@ -9,11 +10,18 @@ nox.options.sessions = ["lint", "tests"]
 nox.options.default_venv_backend = "uv|virtualenv"
 
 PROJECT = nox.project.load_toml("pyproject.toml")
-EVERYTHING = f".[{','.join(PROJECT['project']['optional-dependencies'])}]"
+EXTRAS = PROJECT["project"]["optional-dependencies"]
+EVERYTHING = f".[{','.join(EXTRAS)}]"
 
 
-def install(session, *groups):
-    session.install("-e", EVERYTHING, *nox.project.dependency_groups(PROJECT, *groups))
+def install(session, *groups, pins=()):
+    session.install("-e", EVERYTHING, *nox.project.dependency_groups(PROJECT, *groups), *pins)
+
+
+def floors(*extras):
+    """Each dependency, pinned to the lowest version that we declare."""
+    declared = PROJECT["project"]["dependencies"] + [line for extra in extras for line in extra]
+    return {re.match(r"[\w-]+", line)[0]: line.replace(">=", "==") for line in declared}.values()
 
 
 def require(session, *programs):
@@ -55,12 +63,19 @@ def tests(session):
     pytest(session, "--numprocesses=2")
 
 
-@nox.session(venv_backend="uv")
+@nox.session
 def lowest(session):
     """Run the tests on the lowest versions of the dependencies that we declare."""
-    session.install("--resolution=lowest-direct", "-e", EVERYTHING)
-    session.install(*nox.project.dependency_groups(PROJECT, "test"))
+    install(session, "test", pins=floors(*EXTRAS.values()))
     pytest(session, "--numprocesses=2")
+
+
+@nox.session
+def installed(session):
+    """Use the product outside the checkout, from a wheel and from a git URL."""
+    require(session, "git")
+    session.install("build", "pip", "pytest", "pytest-timeout", "pytest-trio", "pytest-xdist")
+    pytest(session, "--numprocesses=2", "tests/installed", env={"FLOORS": " ".join(floors())})
 
 
 @nox.session
@@ -84,9 +99,18 @@ def interop(session):
 @nox.session
 def cluster(session):
     """Run replicas on Redis, behind nginx."""
-    require(session, "nginx", "redis-server")
+    require(session, "nginx", "redis-cli", "redis-server")
     install(session, "test")
     pytest(session, "tests/cluster")
+
+
+@nox.session
+def soak(session):
+    """Put real processes through faults, and fuzz the parsers. `-- --short` is CI's form."""
+    install(session, "test", "fuzz")
+    session.run("python", "-m", "tests.soak", *session.posargs)
+    brief = ["--seconds=1", "--seed=1"] if "--short" in session.posargs else []
+    session.run("python", "-m", "tests.fuzz", *brief)
 
 
 @nox.session
