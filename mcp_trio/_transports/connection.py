@@ -75,13 +75,16 @@ class Connection:
         self.on_drain: Callable[[], object] = self._last_call
         """Called when a graceful shutdown begins. A protocol puts its own here."""
         self._idle = {} if idle is None else idle
+        self._is_one_of_many = idle is not None  # otherwise, to drop the peer is to stop serving
         self.use(stream)
 
     def use(self, stream: trio.abc.Stream) -> None:
         """From now on, speak through this stream: the first one, or TLS on top of it."""
-        engine = self.engine
+        limits, budget = self.engine.limits, self.engine.budget
         self.stream = stream
-        self.outbox = Outbox(stream, self.nursery, engine.limits, self.scope.cancel, engine.budget)
+        self.outbox = Outbox(
+            stream, self.nursery, limits, self.scope.cancel, budget, expendable=self._is_one_of_many
+        )
 
     def mark_idle(self) -> None:
         """No call is running, so the connection may be dropped to make room for another."""

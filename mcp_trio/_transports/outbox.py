@@ -18,8 +18,18 @@ from .streams import STREAM_ERRORS, EagerStream
 _BLOCK_BYTES = 256 * KIB
 
 
+def spent_bytes(queue: deque[bytes | memoryview]) -> int:
+    """What has gone of the first piece. It stays in memory until the rest has gone too."""
+    if queue and isinstance(rest := queue[0], memoryview):
+        return memoryview(rest.obj).nbytes - len(rest)
+    return 0
+
+
 class Outbox:
-    """Output on its way to a stream. If the stream breaks or stalls, `on_broken` is called."""
+    """Output on its way to a stream. If the stream breaks or stalls, `on_broken` is called.
+
+    A stall is `write_timeout` long, or less if the peer is `expendable` and the budget runs out.
+    """
 
     def __init__(
         self,
@@ -28,6 +38,8 @@ class Outbox:
         limits: Limits,
         on_broken: Callable[[], object],
         budget: Budget | None = None,
+        *,
+        expendable: bool = True,
     ) -> None:
         self._stream = stream
         self._send_nowait = stream.send_nowait if isinstance(stream, EagerStream) else None
@@ -35,6 +47,9 @@ class Outbox:
         self._limits = limits
         self._on_broken = on_broken
         self._budget = budget or Budget(math.inf)
+        self._expendable = expendable
+        self._taken_bytes = 0
+        self._pinned_bytes = 0
         self._queue: deque[bytes | memoryview] = deque()
         self._own_batch: list[Outbox] = []
         self._in_batch = False
@@ -82,6 +97,7 @@ class Outbox:
         self._queue.clear()
         self._count(-self.unsent_bytes)
         if self._writer:
+            self._stop_waiting()
             self._writer.cancel()
 
     async def _wait_for_progress(self) -> None:
@@ -104,6 +120,7 @@ class Outbox:
 
     def _write_now(self) -> None:
         if self._writer:
+            self._wait_on_peer()
             return
         try:
             while self._queue and self._send_nowait:
@@ -118,6 +135,7 @@ class Outbox:
         if self._queue:
             self._writer = trio.CancelScope()
             self._nursery.start_soon(self._write_slowly, self._writer, name="mcp_trio writer")
+            self._wait_on_peer()
 
     async def _write_slowly(self, scope: trio.CancelScope) -> None:
         try:
@@ -125,15 +143,31 @@ class Outbox:
                 while self._queue:
                     scope.relative_deadline = self._limits.write_timeout
                     block = self._next_block()
+                    self._pin(spent_bytes(self._queue))
+                    self._wait_on_peer()
                     await self._stream.send_all(block)
                     if not self.closed:
+                        self._taken_bytes += len(block)
                         self._count(-len(block))
         except STREAM_ERRORS:
             pass
         finally:
             self._writer = None
+            self._stop_waiting()
             if self.unsent_bytes:  # part of a message may be out, so nothing can follow it
                 self._break()
+
+    def _wait_on_peer(self) -> None:
+        if self._expendable and not self.closed:
+            self._budget.wait_on(self._break, self._taken_bytes)
+
+    def _stop_waiting(self) -> None:
+        self._budget.stop_waiting(self._break)
+        self._pin(0)
+
+    def _pin(self, size: int) -> None:
+        self._budget.used += size - self._pinned_bytes
+        self._pinned_bytes = size
 
     def _next_block(self) -> bytes | memoryview:
         queue = self._queue
@@ -144,7 +178,7 @@ class Outbox:
         pieces, room = [], _BLOCK_BYTES
         while room:
             piece = queue.popleft()
-            if len(piece) > room:
+            if len(piece) >= room:  # even an empty rest, so that `spent_bytes` sees it
                 view = memoryview(piece)
                 piece = view[:room]
                 queue.appendleft(view[room:])
