@@ -24,7 +24,7 @@ async def main():
     for scheme in "http", "ws", "grpc":
         async with trio.open_nursery() as nursery:
             running = await nursery.start(server.serve, f"{scheme}://127.0.0.1:0")
-            await add(running.url)
+            await add(running.urls[0])
             nursery.cancel_scope.cancel()
 
 package = importlib.resources.files("mcp_trio")
