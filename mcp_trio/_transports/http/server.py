@@ -18,6 +18,7 @@ from ..._protocol.errors import INVALID_REQUEST, over_limit
 from ..._protocol.limits import KIB
 from ..connection import LAST_CALL_SECONDS, Connection
 from ..guard import Head, Headers, Refusal, Response, refusal
+from ..streams import EagerStream
 from .exchange import Exchange
 from .parser import RequestParser
 
@@ -72,8 +73,16 @@ class Http1Server:
                 )
             except Refusal as refused:
                 self._refuse(refused)
-        if self._cut_short:
+        await self._outbox.flushed()
+        if self._cut_short or (not self._upgrade and self._has_more_requests()):
             await self._connection.linger()
+
+    def _has_more_requests(self) -> bool:
+        stream = self._connection.stream
+        return bool(
+            self._parser.unread_bytes
+            or (isinstance(stream, EagerStream) and stream.receive_nowait())
+        )
 
     async def _read_requests(self) -> None:
         """Return when there is a token to verify, or the connection is to end."""
