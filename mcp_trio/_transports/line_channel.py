@@ -2,9 +2,10 @@
 
 import trio
 
+from .._protocol.codec import DECODE_ERRORS, decode
 from .._protocol.errors import ConnectionLost
 from .._protocol.limits import Limits
-from .._protocol.lines import LineSplitter
+from .._protocol.lines import DroppedLine, LineSplitter
 from .lines import LineOutput
 from .multiplexed_link import Deliver
 from .outbox import Outbox
@@ -23,11 +24,9 @@ class LineChannel(LineOutput):
     async def read_into(self, deliver: Deliver) -> None:
         try:
             with self._reading:
-                while True:
-                    data = await self._stream.receive_some()
+                while data := await self._stream.receive_some():
                     await deliver(self._splitter.feed(bytes(data)))
-                    if not data:
-                        break
+                await deliver([line for line in self._splitter.feed(b"") if not _is_cut_off(line)])
         except STREAM_ERRORS:
             pass
         finally:
@@ -44,3 +43,13 @@ class LineChannel(LineOutput):
     def _on_broken(self) -> None:
         # What the server wrote before it stopped reading is still worth having.
         self._reading.deadline = trio.current_time() + 0.25
+
+
+def _is_cut_off(last_line: bytes | DroppedLine) -> bool:
+    """Half a message means that the connection was lost, not that the server wrote nonsense."""
+    try:
+        if isinstance(last_line, bytes):
+            decode(last_line)
+    except DECODE_ERRORS:
+        return True
+    return False

@@ -158,7 +158,8 @@ class MultiplexedLink:
             # Fail the calls now: closing the channel, a process's above all, can take seconds.
             self._lose(error)
         finally:
-            self._channel = None
+            if self._channel:  # cancelled, and a shielded caller must not wait for another
+                self._lose(ConnectionLost("The client is closed"))
 
     def _lose(self, error: TransportError) -> None:
         self._channel, self._error = None, error
