@@ -79,6 +79,14 @@ class NetworkEndpoint:
             raise ValueError(f"{self.url} needs a certificate: pass tls=, or --tls-cert")
         if self.tls is not None and not self.secure:
             raise ValueError(f"{self.url} has a scheme without TLS, so tls= would be ignored")
+        if self.tls is not None:
+            from ssl import SSLContext
+
+            from .tls import ServerTls
+
+            if not isinstance(self.tls, ServerTls | SSLContext):
+                kind = type(self.tls).__name__
+                raise TypeError(f"tls= takes a ServerTls or an ssl.SSLContext, not {kind}")
         for name in ("allowed_hosts", "allowed_origins", "trusted_proxies"):
             value = getattr(self, name) or ()
             object.__setattr__(self, name, (value,) if isinstance(value, str) else tuple(value))

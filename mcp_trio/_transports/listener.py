@@ -84,13 +84,17 @@ class Acceptor:
         for _ in range(min(self._room, most)):
             try:
                 accepted, address = listener.accept()
-                stream = SocketStream(accepted)
             except BlockingIOError:
                 break
             except OSError as error:
                 if error.errno in _OUT_OF_RESOURCES:
                     return False
                 continue  # the peer gave up first
+            try:
+                stream = SocketStream(accepted)
+            except OSError:  # macOS takes no options for a socket that its peer has reset
+                accepted.close()
+                continue
             peer = address[0] if isinstance(address, tuple) else None
             connection = Connection(stream, self._engine, self._nursery, peer, self._idle)
             self._room -= 1
