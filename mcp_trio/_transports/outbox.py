@@ -12,6 +12,7 @@ import trio
 
 from .._protocol.budget import Budget
 from .._protocol.limits import KIB, Limits
+from .batch import Batch
 from .streams import STREAM_ERRORS, EagerStream
 
 # Small pieces are joined up to this size, and `write_timeout` is for one block of it.
@@ -51,8 +52,7 @@ class Outbox:
         self._taken_bytes = 0
         self._pinned_bytes = 0
         self._queue: deque[bytes | memoryview] = deque()
-        self._own_batch: list[Outbox] = []
-        self._in_batch = False
+        self._own_batch = Batch()
         self._writer: trio.CancelScope | None = None
         self._progress: trio.lowlevel.ParkingLot | None = None
         self.unsent_bytes = 0
@@ -66,7 +66,7 @@ class Outbox:
             self._count(sum(map(len, pieces)))
             self._write_now()
 
-    def send_soon(self, *pieces: bytes, batch: list["Outbox"] | None = None) -> None:
+    def send_soon(self, *pieces: bytes, batch: Batch | None = None) -> None:
         """Queue a message, to be written once the tasks that are ready have had their turn.
 
         Outboxes that are given the same `batch` share the task that does it.
@@ -74,12 +74,7 @@ class Outbox:
         if not self.closed:
             self._queue += pieces
             self._count(sum(map(len, pieces)))
-            if not self._in_batch:
-                batch = self._own_batch if batch is None else batch
-                if not batch:
-                    self._nursery.start_soon(self._write_batch, batch, name="mcp_trio writer")
-                batch.append(self)
-                self._in_batch = True
+            (batch or self._own_batch).add(self._write_now, self._nursery)
 
     async def drained(self) -> None:
         """Wait until the outbox is no longer backed up."""
@@ -110,13 +105,6 @@ class Outbox:
         self.backed_up = self.unsent_bytes > self._limits.max_unsent_bytes
         if self._progress is not None and change < 0:
             self._progress.unpark_all()
-
-    @staticmethod
-    async def _write_batch(batch: list["Outbox"]) -> None:
-        for outbox in batch:
-            outbox._in_batch = False
-            outbox._write_now()
-        batch.clear()
 
     def _write_now(self) -> None:
         if self._writer:

@@ -5,12 +5,12 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from .._server.engine import Engine
+from .batch import Batch
 from .connection import Connection
 from .endpoints import Grpc, Http, NetworkEndpoint, WebSocket
 from .guard import Guard, Head, Response, plain_response
 from .http.exchange import HttpService
 from .http.server import Http1Server
-from .outbox import Outbox
 from .streams import SocketStream
 
 if TYPE_CHECKING:
@@ -32,7 +32,7 @@ class Site:
         self.http: dict[str, HttpService] = {}
         self.websockets: dict[str, WebSocketService] = {}
         self.grpc: GrpcService | None = None
-        self.write_batch: list[Outbox] = []
+        self.read_batch, self.write_batch = Batch(), Batch()
 
     def can_share_with(self, endpoint: NetworkEndpoint) -> bool:
         """Whether an endpoint belongs here. One with port 0 that does not fit gets its own port."""

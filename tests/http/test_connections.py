@@ -5,6 +5,7 @@ import json
 import pytest
 import trio
 
+from mcp_trio import Principal
 from mcp_trio.testing import request
 from tests.http.raw import call, dial, once, post, served
 from tests.serving import eventually
@@ -118,7 +119,7 @@ async def test_closing_cancels_a_silent_call_and_an_idle_listen():
             await eventually(lambda: running.events and running.statistics().subscriptions)
         await eventually(lambda: running.statistics().connections == 0)
         await eventually(lambda: running.statistics().subscriptions == 0)
-        assert running.events == ["began", "cancelled"]
+        await eventually(lambda: running.events == ["began", "cancelled"])
 
 
 async def test_the_longest_idle_connection_makes_room_and_a_busy_one_never_does():
@@ -191,4 +192,23 @@ async def test_shutdown_can_be_asked_for_from_another_thread():
     async with served() as running, dial(running) as wire:
         await wire.exchange(post())
         await trio.to_thread.run_sync(running.shutdown)
+        assert await wire.is_closed()
+
+
+async def test_a_busy_server_reads_requests_of_every_shape():
+    async def verify(token):
+        await trio.lowlevel.checkpoint()
+        return Principal(token)
+
+    signed = {"authorization": "Bearer ann"}
+    head, _, body = post(call(text="4"), expect="100-continue", **signed).partition(b"\r\n\r\n")
+    async with served(auth=verify) as running, dial(running) as busy, dial(running) as wire:
+        await busy.send(post(call(seconds=60), **signed))
+        await eventually(lambda: running.events)
+        assert text_in(await wire.exchange(post(call(text="1"), **signed))) == "1"
+        await wire.send(post(call(text="2"), **signed) + post(call(text="3"), **signed))
+        assert [text_in(await wire.reply()) for _ in range(2)] == ["2", "3"]
+        assert (await wire.exchange(head + b"\r\n\r\n")).status == 100
+        assert text_in(await wire.exchange(body)) == "4"
+        assert (await wire.exchange(b"junk\r\n")).status == 400
         assert await wire.is_closed()

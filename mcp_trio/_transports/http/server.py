@@ -16,7 +16,7 @@ import trio
 
 from ..._protocol.errors import INVALID_REQUEST, over_limit
 from ..._protocol.limits import KIB
-from ..connection import LAST_CALL_SECONDS, Connection
+from ..connection import LAST_CALL_SECONDS, Connection, logger
 from ..guard import Head, Headers, Refusal, Response, refusal
 from ..streams import EagerStream
 from .exchange import Exchange
@@ -63,6 +63,7 @@ class Http1Server:
                 elif scope.cancelled_caught and self._alarm.due:
                     self._on_deadline()
         finally:
+            self._closing = True
             if self._exchange:
                 self._exchange.cancel()
         if self._upgrade:
@@ -86,30 +87,47 @@ class Http1Server:
 
     async def _read_requests(self) -> None:
         """Return when there is a token to verify, or the connection is to end."""
-        parser, receive = self._parser, self._connection.stream.receive_some
-        while not self._closing:
-            exchange = self._exchange
-            try:
-                if exchange is None:
-                    if parser.unread_bytes:
-                        if self._outbox.unsent_bytes and self._outbox.backed_up:
-                            await self._outbox.drained()
-                        self._read_head()
-                        continue
-                elif exchange.stage == "verifying":
-                    return
-                elif exchange.stage == "reading":
-                    if self._read_body(exchange):
-                        continue
-                elif parser.unread_bytes > _MAX_READ_AHEAD:
-                    await trio.sleep_forever()
-            except Refusal as refused:
-                self._refuse(refused)
+        parser, connection = self._parser, self._connection
+        while True:
+            self._advance()
+            if self._closing or (self._exchange and self._exchange.stage == "verifying"):
                 return
-            if data := await receive():
+            if self._exchange is None and parser.unread_bytes:
+                await self._outbox.drained()
+                continue
+            if parser.unread_bytes > _MAX_READ_AHEAD:
+                await trio.sleep_forever()
+            while data := await connection.stream.receive_some():
+                waiting = self._exchange or parser.unread_bytes
                 parser.feed(bytes(data))
+                if waiting or not self._core.running_calls:
+                    break
+                self._site.read_batch.add(self._advance_in_batch, connection.nursery)
             else:
                 self._closing = True
+
+    def _advance(self) -> None:
+        """Act on the bytes that have come, as far as that can be done without waiting."""
+        try:
+            while not self._closing:
+                if exchange := self._exchange:
+                    if exchange.stage != "reading" or not self._read_body(exchange):
+                        return
+                elif self._parser.unread_bytes and not self._outbox.backed_up:
+                    self._read_head()
+                else:
+                    return
+        except Refusal as refused:
+            self._refuse(refused)
+
+    def _advance_in_batch(self) -> None:
+        try:
+            self._advance()
+        except Exception:
+            logger.exception("A connection failed")
+            self._connection.scope.cancel()
+        if self._parser.unread_bytes or (self._exchange and self._exchange.stage == "verifying"):
+            self._alarm.ring()  # the rest is for the connection's own task
 
     def _read_head(self) -> None:
         head = self._parser.read_head()
@@ -126,6 +144,7 @@ class Http1Server:
             if self._parser.version != "1.1":
                 raise refusal(400, "A WebSocket needs HTTP/1.1")
             self._upgrade, self._closing = (service, head), True
+            self._alarm.ring()
             return
         self._method = head.method
         exchange = self._exchange = Exchange(head, self)
@@ -191,7 +210,6 @@ class Http1Server:
         self._cut_short |= self._parser.in_body
         framing = b"\r\n" if status == 204 else b"content-length: %d\r\n\r\n" % len(body)
         pieces = self._head(status, headers), framing, b"" if self._method == "HEAD" else body
-        # Writes between the calls of a busy server would keep evicting its code from the caches.
         if self._core.running_calls:
             self._outbox.send_soon(*pieces, batch=self._site.write_batch)
         else:
