@@ -56,6 +56,8 @@ class _Step(NamedTuple):
     separator: str = ""
     """What stands between the items of an exploded variable."""
     may_be_absolute: bool = False
+    dependents: int = 0
+    """How many of the next steps are absent if this one is, as `b` is in `{#a,b}`."""
 
 
 def normalize_uri(uri: str) -> str:
@@ -119,6 +121,8 @@ class UriTemplate:
             raise ValueError(f"no query has begun, so write {{?{text[1:]}}}")
         if symbol in ("?", "&") and "#" in fixed:
             raise ValueError("a query cannot follow the fragment")
+        if stops and self._query and "#" not in fixed:
+            raise ValueError("only a fragment can follow a query expression")
         if stops and "?" in fixed:
             stops = "&#"
         for index, specification in enumerate(specifications):
@@ -139,6 +143,7 @@ class UriTemplate:
                     optional=bool(first),
                     separator=separator + label if exploded else "",
                     may_be_absolute=symbol == "#" or (symbol == "+" and rooted),
+                    dependents=len(specifications) - 1 - index if symbol == "#" else 0,
                 )
             )
 
@@ -176,6 +181,8 @@ class UriTemplate:
     def _take_query(self, uri: str, values: Values) -> str:
         """Move the query's variables, in any order, to `values`, and return what is left."""
         rest, hash_mark, fragment = uri.partition("#")
+        if "?" not in rest and "{&" in self.text:  # `{?a}{&b}` expands to `&b=1` if `a` is absent
+            rest = re.sub(f"&(?=(?:{'|'.join(map(re.escape, self._query))})=)", "?", rest, count=1)
         path, _, query = rest.partition("?")
         others, lists = [], dict[str, list[str]]()
         for pair in query.split("&"):
@@ -223,14 +230,15 @@ def _split(text: str, steps: list[_Step]) -> list[tuple[_Step, str]]:
         for character in reversed(step.lead):
             present = (present & before(character)) << 1
         present &= boundaries
-        starts = present | ends if step.optional else present
         plan.append((step, present, ends))
+        starts = present | plan[-1 - step.dependents][2] if step.optional else present
     if not starts >> size:
         raise ValueError("no match")
     found, left = [], size
     while plan:
         step, present, ends = plan.pop()
         if not present >> left & 1:
+            del plan[len(plan) - step.dependents :]
             continue
         left -= len(step.lead)
         if step.name:

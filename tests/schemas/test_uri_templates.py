@@ -50,6 +50,10 @@ async def matched(template, uri):
         ("x://h{?a,n}", "x://h?n=1&other=2&a=p+q%26", {"a": "p+q&", "n": 1}),
         ("x://{+a}{?items*}", "x://p/q?items=1&items=2", {"a": "p/q", "items": ["1", "2"]}),
         ("x://h?a={a}{&b}", "x://h?b=q&a=p", {"a": "p", "b": "q"}),
+        ("x://h{?a}{&b}", "x://h&b=q", {"b": "q"}),
+        ("x://h{#a,b}", "x://h#p,q", {"a": "p", "b": "q"}),
+        ("x://{+a}{#n,b}", "x://p,q", {"a": "p,q"}),
+        ("x://h{.a}z", "x://hz", {}),
         ("x://{a:2}", "x://%C3%A9p", {"a": "ép"}),
         ("x://résumé/{a}", "x://résumé/é", {"a": "é"}),
         ("x://résumé/{a}", "x://r%c3%a9sum%C3%A9/p", {"a": "p"}),
@@ -90,7 +94,7 @@ async def test_a_uri_that_does_not_fit_or_leaves_its_path_is_refused(template, u
     "template",
     [
         *("x://{a", "x://a}", "x://{}", "x://{=a}", "x://{a}{b}", "x://{a}/{a}", "x:{?a}/p"),
-        *("x://h?k=1{?a}", "x://h{&a}", "x://h#f{?a}"),
+        *("x://h?k=1{?a}", "x://h{&a}", "x://h#f{?a}", "x://h{?a}{/b}"),
     ],
 )
 def test_a_malformed_template_fails_at_registration(template):
