@@ -302,7 +302,7 @@ def test_the_meter_finds_each_message_however_the_bytes_are_cut(messages, masked
         for index, size in enumerate(sizes)
     )
     budget = Budget(math.inf)
-    meter = Meter(max(map(sum, messages), default=0), budget)
+    meter = Meter(max(map(sum, messages), default=0), budget, pytest.fail)
     for cut in [*cuts, len(data)]:
         piece, data = data[:cut], data[cut:]
         assert meter.admit(piece) == piece

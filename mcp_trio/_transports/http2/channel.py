@@ -20,7 +20,7 @@ from h2.exceptions import ProtocolError
 from ..._protocol.budget import Budget
 from ..._protocol.errors import quoted
 from ..._protocol.limits import KIB, Limits
-from ..outbox import Outbox
+from ..outbox import Outbox, spent_bytes
 from .frames import (
     CONNECTION_WINDOW,
     MAX_FRAME_BYTES,
@@ -73,7 +73,7 @@ class Stream:
         self._deadline = math.inf
         self._paused = False
         self._queue: deque[bytes | memoryview] | None = None
-        self._unsent = 0
+        self._unsent = self._sent = self._pinned = 0
         self._trailers: Headers | None = None  # once the stream is ending; it may be empty
         self._ended = False
         self._reset_at = math.inf
@@ -160,6 +160,13 @@ class Stream:
         self.channel.blocked_bytes += change
         self.channel.budget.used += change
 
+    def _pin(self, size: int) -> None:
+        self.channel.budget.used += size - self._pinned
+        self._pinned = size
+
+    def _evict(self) -> None:
+        self.reset(ErrorCodes.CANCEL)
+
     def _pump(self) -> None:
         """Give h2 as much as the peer's windows allow."""
         channel, machine, queue = self.channel, self.channel.machine, self._queue
@@ -177,11 +184,14 @@ class Stream:
             machine.send_data(self.id, piece, self._ended)
             channel.screen.sent_data_frame()
             self._count(-len(piece))
+            self._sent += len(piece)
         if queue:
             if self._unsent < unsent or self.id not in channel.blocked:
                 channel.blocked.pop(self.id, None)
                 channel.blocked[self.id] = self  # at the back, so that streams take turns
                 self._reset_after(channel.limits.write_timeout)
+            self._pin(spent_bytes(queue))
+            channel.budget.wait_on(self._evict, self._sent)
             return
         self._unblock()
         if self._trailers is not None:
@@ -205,7 +215,9 @@ class Stream:
     def _unblock(self) -> None:
         self._queue = None
         self._reset_at = math.inf
-        self.channel.blocked.pop(self.id, None)
+        if self.channel.blocked.pop(self.id, None):
+            self._pin(0)
+            self.channel.budget.stop_waiting(self._evict)
         if self._unblocked is not None:
             self._unblocked.set()
             self._unblocked = None

@@ -72,6 +72,8 @@ class RequestStream(Stream):
         with scope:
             await trio.lowlevel.checkpoint_if_cancelled()
             await verify()
+        if not early.add(b""):  # it was evicted meanwhile
+            self.reset(ErrorCodes.REFUSED_STREAM)
         self._early = self._verifying = None
         if not self.closed:
             self.resume()

@@ -105,6 +105,7 @@ class _WebSocketLink:
         headers = {**self._options.headers, **credential}
         async with open_channel(self._dialer, self._url, headers) as channel:
             async with open_multiplexed(lambda: nullcontext(channel), self._options) as link:
+                await trio.lowlevel.checkpoint_if_cancelled()  # or `started` would do nothing
                 connection = _Connection(channel, link, credential.get("authorization"))
                 if shared:
                     if self._current:

@@ -4,6 +4,7 @@ trio-websocket measures a message only once it holds the pieces, and in characte
 of it, so a message is refused before it is kept. Whether a frame is valid is not judged here.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from wsproto.frame_protocol import CloseReason, Opcode
@@ -28,7 +29,8 @@ class Ending(NamedTuple):
 class Meter:
     """Once `fault` is set, the connection must close with it."""
 
-    def __init__(self, max_bytes: int, budget: Budget) -> None:
+    def __init__(self, max_bytes: int, budget: Budget, close: Callable[[Ending], object]) -> None:
+        self._close_connection = close
         self._max_bytes = max_bytes
         self._budget = budget
         self._header = b""  # the start of one that is still arriving
@@ -97,9 +99,22 @@ class Meter:
             self._size = self._fragments = 0
 
     def _hold(self, size: int) -> None:
-        budget = self._budget
-        budget.used -= self.held_bytes
-        if not budget.has_room(size):
-            self.fault = Ending(CloseReason.INTERNAL_ERROR, budget.refusal().message)
-        self.held_bytes = size if size > SMALL_MESSAGE_BYTES else 0
-        budget.used += self.held_bytes
+        budget, size = self._budget, size if size > SMALL_MESSAGE_BYTES else 0
+        if size > self.held_bytes and not budget.make_room(size - self.held_bytes):
+            self.fault = self._no_room()
+        if self.fault:
+            size = 0
+        budget.used += size - self.held_bytes
+        self.held_bytes = size
+        if size:
+            budget.wait_on(self._evict, size)
+        else:
+            budget.stop_waiting(self._evict)
+
+    def _evict(self) -> None:
+        self.fault = self._no_room()
+        self._hold(0)
+        self._close_connection(self.fault)
+
+    def _no_room(self) -> Ending:
+        return Ending(CloseReason.INTERNAL_ERROR, self._budget.refusal().message)

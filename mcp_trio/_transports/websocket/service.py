@@ -45,14 +45,18 @@ class WebSocketService:
         if self._engine.draining:
             raise refusal(503, "The server is shutting down", ("retry-after", "1"))
         wire = _ServerWire(connection, key, unread)
+        await self._upgrade(connection, caller, wire)
+        connection.mark_idle()
+        if wire.ending:
+            await connection.linger()
+
+    async def _upgrade(self, connection: Connection, caller: Peer, wire: "_ServerWire") -> None:
+        """Apart from `serve`, so that half of a message is not kept while that lingers."""
         async with open_background() as reader:
             request = await wrap_server_stream(reader, wire, **SETTINGS)
             websocket = await request.accept(subprotocol=SUBPROTOCOL)
             wire.accepted.set()
             await self._converse(connection, caller, wire, websocket)
-        connection.mark_idle()
-        if wire.ending:
-            await connection.linger()
 
     async def _converse(
         self, connection: Connection, caller: Peer, wire: Wire, websocket: WebSocketConnection

@@ -52,7 +52,7 @@ class Wire(trio.abc.Stream):
         self.reading = trio.CancelScope()
         self.ending: Ending | None = None
         """Set if it was we who closed."""
-        self._meter = Meter(limits.max_message_bytes, budget)
+        self._meter = Meter(limits.max_message_bytes, budget, self.close)
         self._encoder = FrameProtocol(client, [])
         self._sent_close = False
         self._message_deadline = math.inf
