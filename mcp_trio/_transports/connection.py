@@ -9,7 +9,7 @@ import trio
 from .._server.engine import Engine
 from .._server.failures import failure_in
 from .outbox import Outbox
-from .streams import STREAM_ERRORS
+from .streams import STREAM_ERRORS, EagerStream
 
 logger = logging.getLogger("mcp_trio.server")
 
@@ -111,7 +111,11 @@ class Connection:
             engine.on_drain.discard(self._drain)
             self.mark_busy()
             self.outbox.close()
-            await trio.aclose_forcefully(self.stream)
+            del self.on_drain  # it leads back here, and would leave all this to the collector
+            if isinstance(self.stream, EagerStream):
+                self.stream.close()  # at a small part of the cost
+            else:
+                await trio.aclose_forcefully(self.stream)
 
     async def linger(self) -> None:
         """End our side, and discard what the peer is still sending."""
