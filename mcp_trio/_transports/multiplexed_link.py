@@ -229,7 +229,7 @@ class MultiplexedLink:
         if notification.method == methods.CANCELLED:
             return params.get("requestId")
         if notification.method == methods.LOG:  # it names no request, and all have one callback
-            return next(iter(self._wanting_logs), None)
+            return next(reversed(self._wanting_logs), None)  # an older one may be suspended
         stamp = params.get("_meta")
         return stamp.get(meta.SUBSCRIPTION_ID) if isinstance(stamp, dict) else None
 
