@@ -8,21 +8,23 @@ from tests.checkpoints import TRANSPORTS, WITH_OLDER_ERA, disturb
 
 
 async def every_checkpoint(short, seed, row):
+    """The short form has only stdio, which the quick test leaves out: a trial starts a process."""
     chance = random.Random(seed)
 
     def every(count):
         return range(1, count + 1)
 
     def some(count):
-        """A trial on stdio starts a process, so it costs as much as a hundred of the others."""
-        return (
-            chance.sample(every(count), 3) if not short else [count // 2] * (chance.random() < 0.2)
-        )
+        return chance.sample(every(count), chance.random() < 0.2 if short else 2)
 
-    plans = [("stdio", some)] + [(one, every) for one in TRANSPORTS if not short]
-    trials = 0
+    plans = [(one, every) for one in TRANSPORTS if not short] + [("stdio", some)]
+    trials, failures = 0, []
     for transport, choose_steps in plans:
         for older in (False, True) if transport in WITH_OLDER_ERA else (False,):
-            # Each trial is a Trio run of its own.
-            trials += await trio.to_thread.run_sync(disturb, transport, older, choose_steps)
+            try:  # in a thread, because each trial is a Trio run of its own
+                trials += await trio.to_thread.run_sync(disturb, transport, older, choose_steps)
+            except Exception as failure:
+                failures.append(failure)
     row("Cancellation and shutdown at checkpoints", f"{trials:,} trials")
+    if failures:
+        raise ExceptionGroup("Some trials failed", failures)

@@ -15,9 +15,11 @@ from mcp_trio import (
     RequestTimeout,
     Server,
     ServerTls,
+    WebSocket,
     connect,
 )
 from tests.client.scripted import Names, serve_tcp
+from tests.serving import eventually
 from tests.tls.authority import CA, CA_PEM, client_tls, expired_pem, pem, server_tls
 
 
@@ -222,3 +224,24 @@ async def test_a_server_that_breaks_the_handshake_is_sent_nothing(nursery, reply
         await ended.wait()
     assert heard.startswith(b"\x16\x03")
     assert b"POST" not in heard
+
+
+async def test_two_ports_that_share_an_ssl_context_each_offer_their_own_protocols(nursery):
+    tls = server_tls(stdlib=True)
+    endpoints = Http("https://127.0.0.1:0", tls=tls), WebSocket("wss://localhost:0", tls=tls)
+    Names({"localhost": ["127.0.0.1"]})
+    running = await nursery.start(Server("two").serve, *endpoints)
+    first = await trio.open_tcp_stream("127.0.0.1", port_of(running.urls[0]))
+    await eventually(lambda: running.statistics().connections == 1)
+    async with await trio.open_tcp_stream("127.0.0.1", port_of(running.urls[1])):
+        await eventually(lambda: running.statistics().connections == 2)
+        context = client_tls(stdlib=True)
+        context.set_alpn_protocols(["h2"])
+        async with trio.SSLStream(first, context, server_hostname="127.0.0.1") as stream:
+            await stream.do_handshake()
+            assert stream.selected_alpn_protocol() == "h2"
+
+
+def test_a_path_is_refused_as_an_endpoints_tls():
+    with pytest.raises(TypeError, match="takes a ServerTls"):
+        Http("https://127.0.0.1:0", tls="certificate.pem")
