@@ -65,3 +65,14 @@ def test_imports_point_one_way():
             if top == "mcp_trio" and target != layer and not rest.startswith("_transports.table"):
                 assert target != "_cli" or layer == "__main__", (path, name)
                 assert target in MAY_IMPORT.get(layer, {target}), (path, name)
+
+
+def test_the_errors_form_one_tree():
+    for error in (
+        mcp_trio.RpcError(1, "no"),
+        mcp_trio.RequestTimeout("no"),
+        mcp_trio.TransportError("no"),
+    ):
+        assert (isinstance(error, mcp_trio.McpError), error.http_status) == (True, None)
+    for kind in mcp_trio.ConnectionLost, mcp_trio.InvalidResponse:
+        assert issubclass(kind, mcp_trio.TransportError)

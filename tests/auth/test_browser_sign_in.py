@@ -161,3 +161,25 @@ async def test_an_error_in_open_browser_comes_out_unchanged(protect):
 
     with pytest.raises(KeyError):
         await whoami(await protect(), BrowserSignIn(open_browser=broken))
+
+
+async def test_a_pasted_url_from_another_sign_in_is_refused(provider, protect):
+    async def paste(url):
+        return provider.approve(url, state="another")
+
+    with pytest.raises(AuthError, match="does not answer this sign-in"):
+        await whoami(await protect(), BrowserSignIn(open_browser=paste))
+    assert not provider.grants
+
+
+async def test_no_two_sign_ins_share_a_state_or_a_challenge(provider, protect):
+    for _ in range(2):
+        await whoami(await protect(), BrowserSignIn(open_browser=provider.browser))
+    for secret in "state", "code_challenge":
+        assert len({asked[secret] for asked in provider.sign_ins}) == 2
+
+
+async def test_a_refused_registration_says_why(provider, protect):
+    provider.routes["/register"] = (400, {"error": "invalid_redirect_uri"}, {})
+    with pytest.raises(AuthError, match="invalid_redirect_uri"):
+        await whoami(await protect(), BrowserSignIn(open_browser=provider.browser))

@@ -228,3 +228,40 @@ async def test_a_token_in_the_query_is_not_accepted(serve, ran):
 async def test_a_remembered_token_still_needs_the_endpoints_scopes(provider, protect):
     url, headers = await protect(scopes=["read"]), bearer(provider.token(scope="other"))
     assert [(await raw_call(url, headers)).status for _ in range(2)] == [403, 403]
+
+
+async def test_a_proof_is_remembered_for_as_long_as_it_would_be_accepted(
+    provider, protect, clock, skip_time
+):
+    url, key = await protect(dpop=Dpop()), new_key()
+    token = provider.token(cnf={"jkt": thumbprint(public_jwk(key))})
+    made = proof(key, "POST", url, token, iat=time.time() + 50)
+    headers = [("authorization", f"DPoP {token}"), ("dpop", made)]
+    assert (await raw_call(url, headers)).status == 200
+    skip_time(100)
+    clock.jump(100)
+    assert "used before" in (await raw_call(url, headers)).headers["www-authenticate"]
+
+
+async def test_a_verifier_that_hangs_admits_nobody(serve, clock):
+    async def verify(token):
+        clock.jump(30)
+        await trio.sleep(5)
+        return Principal("late")
+
+    assert (await raw_call(await serve(verify), bearer("abc"))).status == 503
+
+
+async def test_the_oldest_remembered_token_makes_room(serve, monkeypatch):
+    monkeypatch.setattr("mcp_trio._transports.gate.MAX_REMEMBERED_TOKENS", 2)
+    asked = []
+
+    async def verify(token):
+        asked.append(token)
+        return Principal(token)
+
+    verify.cache_for = 60
+    url = await serve(verify)
+    for token in "abbca":
+        await raw_call(url, bearer(token))
+    assert "".join(asked) == "abca"

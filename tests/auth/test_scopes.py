@@ -136,3 +136,23 @@ async def test_sealed_state_belongs_to_its_principal(server, serve):
         with pytest.raises(RpcError, match="Invalid requestState"):
             await call(other, requestState=state)
     assert (await call("reader-renewed", requestState=state))["content"][0]["text"] == "sealed"
+
+
+@pytest.mark.parametrize("server", [{"cache": CacheHint(60, "public")}], indirect=True)
+async def test_scopes_guard_what_a_function_lists_and_a_result_that_calls_itself_public(server):
+    public = types.ReadResourceResult(
+        [types.ResourceContents("drafts://a", "")], cache_scope="public"
+    )
+    server.add_resource(
+        "drafts://{name}",
+        lambda name: public,
+        name="draft",
+        scopes=["write"],
+        lister=lambda: ["drafts://a"],
+    )
+    async with connect(server, auth=Principal("writer", scopes="write")) as writer:
+        page = await writer.page(types.ListResourcesResult)
+        assert (len(page.resources), page.cache_scope) == (1, "private")
+        assert (await writer.read_resource("drafts://a")).cache_scope == "private"
+        async with connect(server) as stranger:
+            assert await stranger.list_resources() == []

@@ -5,12 +5,21 @@ import sys
 import pytest
 import trio
 
-from mcp_trio import Command, ConnectionLost, Limits, RequestTimeout, Server, connect, start_client
+from mcp_trio import (
+    Command,
+    ConnectionLost,
+    Limits,
+    RequestTimeout,
+    RpcError,
+    Server,
+    connect,
+    start_client,
+)
 from tests.client.scripted import leaves_no_task
 
 
-def waiting_server():
-    server = Server("waiting")
+def waiting_server(**options):
+    server = Server("waiting", **options)
     server.started, server.cancelled = trio.Event(), trio.Event()
 
     @server.tool
@@ -95,3 +104,13 @@ async def test_clients_close_in_any_order_from_any_task(reachable, nursery):
     assert (await second.call_tool("ping")).content[0].text == "pong"
     await second.aclose()
     await second.aclose()
+
+
+async def test_the_in_memory_link_obeys_max_in_flight():
+    server = waiting_server(limits=Limits(max_in_flight=1))
+    async with connect(server) as client, trio.open_nursery() as calls:
+        calls.start_soon(client.call_tool, "wait")
+        await server.started.wait()
+        with pytest.raises(RpcError, match="max_in_flight"):
+            await client.call_tool("ping")
+        calls.cancel_scope.cancel()

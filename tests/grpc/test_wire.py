@@ -62,3 +62,9 @@ def test_an_error_survives_the_trailers_with_or_without_padding(message):
 def test_a_long_error_keeps_its_code_and_the_start_of_its_message():
     error = wire.read_error(trailers_for(RpcError(7, "€" * 5000)))
     assert (error.code, error.message) == (7, "€" * 341)
+
+
+def test_a_message_with_no_room_in_the_budget_is_refused():
+    reader = wire.MessageReader(10**6, Budget(100_000))
+    with pytest.raises(wire.Failure, match="max_buffered_bytes"):
+        list(reader.feed(wire.framed(bytes(200_000))[:-1]))

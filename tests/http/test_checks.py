@@ -10,6 +10,7 @@ from mcp_trio import Header, Http, RpcError, Server
 from mcp_trio.testing import request
 from tests.http.raw import call, dial, once, post, served
 from tests.serving import serving
+from tests.tls.authority import server_tls
 
 INITIALIZE = {"jsonrpc": "2.0", "id": 1, "method": "initialize", "params": {}}
 NO_META = {"jsonrpc": "2.0", "id": 1, "method": "tools/list"}
@@ -268,3 +269,41 @@ async def test_a_refused_origin_is_not_waited_for_and_loses_its_connection():
     async with served() as running, dial(running) as wire:
         reply = await wire.exchange(post(origin="http://evil", body=b"", content_length=100))
         assert (reply.status, reply.headers["connection"]) == (403, "close")
+
+
+@pytest.mark.parametrize("header", ["mcp_method", "mcp_name", "mcp_param_region"])
+@pytest.mark.parametrize("character", ["\x01", "\x7f", "\xe9"])
+async def test_a_mirrored_header_with_an_invalid_character_is_a_mismatch(header, character):
+    value = f"e{character}u"
+    headers = {"mcp_param_region": value} if header == "mcp_param_region" else {header: value}
+    async with served() as running:
+        reply = await once(
+            running, post(call("route", region=headers.get("mcp_param_region")), **headers)
+        )
+    assert (reply.status, reply.json["error"]["code"], running.events) == (400, -32020, [])
+
+
+def test_a_certificate_for_an_address_without_tls_is_refused():
+    with pytest.raises(ValueError, match="would be ignored"):
+        Http("http://127.0.0.1:0/mcp", tls=server_tls())
+
+
+@pytest.mark.parametrize(
+    ("endpoint", "headers", "status"),
+    [
+        ({}, {"content_type": "text/plain; application/json"}, 415),
+        ({}, {"mcp_name": "=?base64?ZW*Nobw==?="}, 400),
+        ({}, {"mcp_name": "=?BASE64?ZWNobw==?="}, 400),
+        ({"allowed_origins": ["https://a.example"]}, {"origin": "https://a.example.evil"}, 403),
+        ({"allowed_origins": ["https://a.example"]}, {"origin": "https://a.example:444"}, 403),
+        ({"allowed_origins": ["https://a.example"]}, {"origin": "http://a.example"}, 403),
+        (
+            {"url": "http://0.0.0.0:0/mcp", "allowed_hosts": ["a.example"]},
+            {"host": "192.0.2.1"},
+            403,
+        ),
+    ],
+)
+async def test_a_near_miss_is_refused(endpoint, headers, status):
+    async with served(**endpoint) as running:
+        assert ((await once(running, post(**headers))).status, running.events) == (status, [])

@@ -104,3 +104,12 @@ async def test_a_stateless_server_keeps_no_sessions():
     async with served(make_server(stateless=True)) as running:
         assert "mcp-session-id" not in (await once(running, old(initialize()))).headers
         assert "result" in (await once(running, old(call("job")))).json
+
+
+async def test_a_session_with_an_open_call_does_not_make_room():
+    async with served(make_server(limits=Limits(max_sessions=1))) as running, dial(running) as wire:
+        session = await open_session(running)
+        await wire.send(old(call("ask_twice"), session))
+        await wire.head()
+        refused = await once(running, old(initialize()))
+        assert (refused.status, refused.json["error"]["data"]["limit"]) == (503, "max_sessions")
