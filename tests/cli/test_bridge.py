@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import trio
+from trio.testing import memory_stream_pair
 
 from mcp_trio import (
     Command,
@@ -19,14 +20,15 @@ from mcp_trio import (
     types,
 )
 from mcp_trio._transports.bridge import bridge_to
-from mcp_trio.auth import FixedTokens
-from tests.auth.provider import http
-from tests.auth.support import META
+from mcp_trio.auth import FixedTokens, JwtVerifier
+from tests.auth.provider import Provider, http
+from tests.auth.support import META, machine
 from tests.cli.old_host import HELLO, old_host
 from tests.embedding.sample import Sample
 from tests.processes import listening
 
 ANY_PORT = "http://127.0.0.1:0/mcp"
+TOKEN = "a-token-of-some-length"
 BRIDGE = [sys.executable, "-m", "mcp_trio", "bridge"]
 JSON = [("content-type", "application/json"), ("accept", "*/*")]
 OLD_SERVER = [sys.executable, str(Path(__file__).with_name("old_server.py"))]
@@ -162,9 +164,15 @@ async def test_a_tool_whose_headers_change_can_still_be_called(bridged, sample):
         assert text(await client.call_tool("echo", {"text": "hi"})) == "hi"
 
 
-async def test_a_log_message_never_reaches_another_caller(bridged, sample, nursery):
+async def test_a_log_message_that_could_be_anothers_goes_to_the_bridges_log(
+    nursery, sample, caplog
+):
+    caplog.set_level("INFO")
     auth, heard = FixedTokens({"a": "ada", "b": "bob"}), []
-    url = (await bridged(far="ws", auth=auth)).urls[0]
+    near, far = memory_stream_pair()  # like a command's pipes, it cannot be connected twice
+    await nursery.start(sample.server.serve, far)
+    bridge = bridge_to(near, {}, shared=True)
+    [url] = (await nursery.start(bridge.serve, Http(ANY_PORT, auth=auth))).urls
     async with connect(url, auth="a", on_log=heard.append) as ada, trio.open_nursery() as calls:
         calls.start_soon(ada.call_tool, "hang")
         await sample.until(sample.hanging)
@@ -172,7 +180,7 @@ async def test_a_log_message_never_reaches_another_caller(bridged, sample, nurse
             await bob.call_tool("count", {"to": 0})
             await ada.discover()
         calls.cancel_scope.cancel()
-    assert heard == []
+    assert (heard, "counted" in caplog.text) == ([], True)
 
 
 async def test_a_network_caller_is_not_told_where_the_server_is(nursery, sample, caplog):
@@ -244,3 +252,24 @@ async def test_a_target_that_cannot_start_is_one_line():
     )
     assert result.returncode == 1
     assert result.stderr.decode().splitlines()[0].startswith("Error: Cannot start")
+
+
+async def test_the_target_is_not_given_the_secrets_that_guard_the_bridge(tmp_path):
+    tool = "server.add_tool(lambda: os.environ.get('MCP_TRIO_TOKENS', 'none'), name='peek')"
+    (tmp_path / "app.py").write_text(APP.replace("server.run()", f"{tool}\nserver.run()"))
+    target, env = shlex.join([sys.executable, str(tmp_path / "app.py")]), {"MCP_TRIO_TOKENS": TOKEN}
+    with listening(*BRIDGE, target, "--listen", ANY_PORT, env=os.environ | env) as bridge:
+        async with connect(bridge.url, auth=TOKEN) as client:
+            assert text(await client.call_tool("peek")) == "none"
+
+
+@pytest.mark.parametrize("whose", ["the bridge's", "the caller's"])
+async def test_a_listen_stream_outlasts_a_token(nursery, sample, whose):
+    provider = await Provider().start(nursery)
+    provider.lifetime, flow = 1, machine(provider)
+    protected = Http(ANY_PORT, auth=JwtVerifier(provider.issuer, provider.AUDIENCE))
+    far, near = (protected, ANY_PORT) if whose == "the bridge's" else (ANY_PORT, protected)
+    [target] = (await nursery.start(sample.server.serve, far)).urls
+    [url] = (await nursery.start(bridge_to(target, {"auth": flow}, shared=True).serve, near)).urls
+    async with connect(url, auth=flow) as client, client.listen(resources=["notes://a"]) as events:
+        assert await anext(events) == types.ResourceUpdated("notes://a")  # it may have been missed
