@@ -30,14 +30,17 @@ PauseTimeout = Callable[[], AbstractContextManager[object]]
 VISIBLE_ASCII = re.compile(r"[!-~]+")
 RESOURCE_METADATA_PATH = "/.well-known/oauth-protected-resource"
 
-_SECURE_SCHEMES = frozenset({"https", "wss", "grpcs", "grpcs+typed"})
+SECURE_SCHEMES = frozenset({"https", "wss", "grpcs", "grpcs+typed"})
 
 
 class Attempt(Protocol):
     """The credential of one request, through its retries. Failure is a `TransportError`."""
 
-    async def headers(self) -> Mapping[str, str]:
-        """What to add to the request, by lower-case name. Ask again for each try."""
+    async def headers(self, url: str | None = None) -> Mapping[str, str]:
+        """What to add to the request, by lower-case name. Ask again for each try.
+
+        Over HTTP, `url` is exactly where this try goes, within the link's origin.
+        """
 
     async def should_retry(self, status: int, headers: Mapping[str, str]) -> bool:
         """Take note of any reply's status and headers (by lower-case name, repeats joined)."""
@@ -97,7 +100,7 @@ def origin_and_path(url: str) -> tuple[str, str]:
     The origin is http or https, in lower case, with no default port. The path has no final slash.
     """
     parts = urlsplit(url)
-    scheme, default_port = ("https", 443) if parts.scheme in _SECURE_SCHEMES else ("http", 80)
+    scheme, default_port = ("https", 443) if parts.scheme in SECURE_SCHEMES else ("http", 80)
     host = parts.netloc.rpartition("@")[2].lower().removesuffix(f":{default_port}")
     return f"{scheme}://{host}", parts.path.removesuffix("/")
 
@@ -118,7 +121,7 @@ class _Fixed:
     def attempt(self, method: str, pause: PauseTimeout = nullcontext) -> Attempt:
         return self
 
-    async def headers(self) -> Mapping[str, str]:
+    async def headers(self, url: str | None = None) -> Mapping[str, str]:
         return self._headers
 
     async def should_retry(self, status: int, headers: Mapping[str, str]) -> bool:

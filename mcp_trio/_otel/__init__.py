@@ -1,0 +1,1 @@
+"""OpenTelemetry spans and duration metrics, by its semantic conventions for MCP."""
