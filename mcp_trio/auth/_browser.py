@@ -19,9 +19,8 @@ from ._discovery import IssuerMetadata
 from ._errors import AuthError
 from ._fetch import describe_error, require_secure
 from ._flows import OAuthFlow
-from ._keys import digest
 from ._loopback import response_in, serve_callback
-from ._oauth_client import Registration, TokenResponse, first_offered
+from ._oauth_client import Registration, TokenResponse, digest, first_offered
 from ._session import GrantRequest
 
 logger = logging.getLogger("mcp_trio.auth")

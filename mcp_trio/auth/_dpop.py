@@ -16,7 +16,8 @@ from .._server.engine import Engine
 from .._transports.credentials import canonical
 from .._transports.gate import InvalidProof
 from .._transports.guard import Head
-from ._keys import ASYMMETRIC_ALGORITHMS, digest, private_key, public_jwk, thumbprint
+from ._keys import ASYMMETRIC_ALGORITHMS, private_key, public_jwk, thumbprint
+from ._oauth_client import digest
 
 PROOF_TYPE = "dpop+jwt"
 NONCE_PERIOD = 300  # A nonce is good until the end of the period after its own.

@@ -114,10 +114,8 @@ class Fetcher:
     ) -> Answer:
         headers = {"accept": "application/json", **headers}
         try:
-            is_server = Url.parse(url).origin == self._server
-            if not (is_server and method == "GET"):
-                self.vet(url)
-            dialer = self._trusting if is_server else self._vetting
+            self.vet(url)
+            dialer = self._trusting if Url.parse(url).origin == self._server else self._vetting
             with trio.fail_after(FETCH_TIMEOUT):
                 got = await fetch(dialer, method, url, headers, body, max_bytes=MAX_DOCUMENT_BYTES)
         except (TransportError, ValueError) as error:

@@ -19,7 +19,6 @@ from .._transports.gate import words
 from ._discovery import discover_issuer
 from ._errors import AuthError
 from ._fetch import require_secure
-from ._keys import private_key
 from ._oauth_client import Registration, TokenEndpoint, TokenResponse
 from ._session import GrantRequest, Session
 from ._stores import MemoryStore, TokenStore
@@ -63,7 +62,11 @@ class OAuthFlow(ABC):
         if self.client_secret and not self.client_id:
             raise ValueError("client_secret= needs client_id=")
         self.scopes = words(self.scopes)
-        self._key = private_key(self.private_key, self.key_id) if self.private_key else None
+        self._key = None
+        if self.private_key:
+            from ._keys import private_key
+
+            self._key = private_key(self.private_key, self.key_id)
         self._client = Registration(self.client_id, self.client_secret)
         self._identity = [type(self).__name__, self.client_id or "-"]
         self._locks: WeakValueDictionary[str, trio.Lock] = WeakValueDictionary()

@@ -1,6 +1,6 @@
 """Signing keys. A key's own type decides its algorithms: a token's header never does."""
 
-import hashlib
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,15 +9,16 @@ import jwt
 from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec, ed25519, rsa
-from jwt.utils import base64url_encode
 
 from .._protocol import codec
+from ._oauth_client import digest
 
 # Smaller keys can be broken, and larger ones let a peer choose how long a check takes.
 _RSA_BITS = range(2048, 8192 + 1)
 _RSA_ALGORITHMS = ("RS256", "RS384", "RS512", "PS256", "PS384", "PS512")
 _CURVE_ALGORITHMS = {"secp256r1": "ES256", "secp384r1": "ES384", "secp521r1": "ES512"}
 _HMAC_BYTES = {"HS256": 32, "HS384": 48, "HS512": 64}
+_PEM_BLOCK = re.compile(rb"-----BEGIN .+?-----END [A-Z ]+-----", re.DOTALL)
 _THUMBPRINT_MEMBERS = {
     "EC": ("crv", "kty", "x", "y"),
     "OKP": ("crv", "kty", "x"),
@@ -34,6 +35,9 @@ class Key:
     material: Any = field(repr=False)
     algorithms: tuple[str, ...]
     id: str | None = None
+
+    def sign(self, claims: dict[str, Any], algorithm: str) -> str:
+        return jwt.encode(claims, self.material, algorithm, {"kid": self.id} if self.id else None)
 
 
 def secret_key(secret: str | bytes) -> Key:
@@ -56,7 +60,7 @@ def private_key(pem: str | bytes, key_id: str | None = None) -> Key:
 
 
 def public_keys(source: str | bytes | Mapping[str, Any]) -> list[Key]:
-    """The keys in a PEM public key, or in a JWK or JWK set as JSON text or a mapping."""
+    """The keys in PEM text, or in a JWK or JWK set as JSON text or a mapping."""
     if isinstance(source, Mapping):
         return key_set(source) if "keys" in source else [public_jwk(source)]
     data = source.encode() if isinstance(source, str) else source
@@ -64,10 +68,10 @@ def public_keys(source: str | bytes | Mapping[str, Any]) -> list[Key]:
     if data.startswith(b"{"):
         return public_keys(codec.decode(data))
     try:
-        material = serialization.load_pem_public_key(data)
+        found = list(map(serialization.load_pem_public_key, _PEM_BLOCK.findall(data) or [data]))
     except (ValueError, UnsupportedAlgorithm) as error:
         raise ValueError("keys= takes a PEM public key, a JWK or a JWK set") from error
-    return [Key(material, _algorithms(material))]
+    return [Key(material, _algorithms(material)) for material in found]
 
 
 def key_set(document: Mapping[str, Any]) -> list[Key]:
@@ -102,11 +106,6 @@ def public_jwk(jwk: Any) -> Key:
 def thumbprint(jwk: Mapping[str, Any]) -> str:
     """The RFC 7638 thumbprint of a JWK that `public_jwk` accepts."""
     return digest(codec.encode(_required_members(jwk)))
-
-
-def digest(data: bytes) -> str:
-    """SHA-256 as OAuth writes it."""
-    return base64url_encode(hashlib.sha256(data).digest()).decode()
 
 
 def _required_members(jwk: Mapping[str, Any]) -> dict[str, Any]:

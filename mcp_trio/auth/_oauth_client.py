@@ -1,20 +1,26 @@
 """Requests to a token endpoint, as one OAuth client."""
 
+from __future__ import annotations
+
+import base64
+import hashlib
 import secrets
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
-import jwt
 import msgspec
 
 from .._protocol.errors import quoted
 from .._transports.credentials import VISIBLE_ASCII
 from ._discovery import IssuerMetadata
-from ._dpop import Prover
 from ._errors import AuthError
 from ._fetch import Fetcher, basic_authorization
-from ._keys import Key
+
+if TYPE_CHECKING:
+    from ._dpop import Prover
+    from ._keys import Key
 
 ASSERTION_LIFETIME = 300
 _ASSERTION_TYPE = "urn:ietf:params:oauth:client-assertion-type:jwt-bearer"
@@ -95,9 +101,14 @@ class TokenEndpoint:
         }
         offered = self.metadata.token_endpoint_auth_signing_alg_values_supported
         algorithm = first_offered(key.algorithms, offered)
-        return jwt.encode(claims, key.material, algorithm, {"kid": key.id} if key.id else None)
+        return key.sign(claims, algorithm)
 
 
 def first_offered(ours: tuple[str, ...], theirs: list[str] | None) -> str:
     """Our best choice among those that an issuer lists, or just our best if there is none."""
     return next((choice for choice in ours if choice in (theirs or ())), ours[0])
+
+
+def digest(data: bytes) -> str:
+    """SHA-256 as OAuth writes it."""
+    return base64.urlsafe_b64encode(hashlib.sha256(data).digest()).rstrip(b"=").decode()

@@ -5,10 +5,12 @@ the outcome of the first, whether that is a token or a failure. A token is only 
 issuer and a resource that the server's own metadata has just confirmed, so it reaches no other.
 """
 
+from __future__ import annotations
+
 import math
 import time
-from collections.abc import Iterable, Mapping
-from contextlib import nullcontext
+from collections.abc import AsyncIterator, Iterable, Mapping
+from contextlib import asynccontextmanager, nullcontext
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -16,19 +18,21 @@ import msgspec
 import trio
 
 from .._client.link import LinkOptions
+from .._nursery import open_background
 from .._protocol.errors import quoted
 from .._transports.credentials import PauseTimeout, canonical
 from ._challenge import Challenge, parse_challenge
 from ._discovery import discover_issuer, discover_resource, same_issuer
-from ._dpop import Prover
 from ._errors import AuthError
-from ._fetch import FETCH_TIMEOUT, Fetcher
+from ._fetch import FETCH_TIMEOUT, Fetcher, require_secure
 from ._oauth_client import Registration, TokenEndpoint, TokenResponse
 
 if TYPE_CHECKING:
+    from ._dpop import Prover
     from ._flows import OAuthFlow
 
 REFRESH_MARGIN = 60  # Before expiry, or half the token's life if that is less.
+REFRESH_GRACE = 0.7  # For one that is under way when its call is cancelled. Shutdown allows 1 s.
 MAX_RENEWALS = 3  # For one request: a stored token, a refreshed one, and a new grant.
 MAX_NONCE_RETRIES = 2
 
@@ -86,7 +90,7 @@ class GrantRequest:
 
 
 class Session:
-    def __init__(self, flow: "OAuthFlow", url: str, options: LinkOptions, lock: trio.Lock) -> None:
+    def __init__(self, flow: OAuthFlow, url: str, options: LinkOptions, lock: trio.Lock) -> None:
         self.generation = 0
         self.tokens: Tokens | None = None
         self.nonce: str | None = None
@@ -100,16 +104,16 @@ class Session:
         self._asked: set[str] = set()  # The scopes of this link's last grant.
         self._retry_at = -math.inf
 
-    def attempt(self, method: str, pause: PauseTimeout = nullcontext) -> "_Attempt":
+    def attempt(self, method: str, pause: PauseTimeout = nullcontext) -> _Attempt:
         return _Attempt(self, method, pause)
 
-    def headers(self, method: str) -> Mapping[str, str]:
+    def headers(self, method: str, url: str | None) -> Mapping[str, str]:
         tokens = self.tokens
         if tokens is None:
             return {}
         if not (tokens.is_bound and self._prover):
             return {"authorization": f"Bearer {tokens.access_token}"}
-        proof = self._prover.proof(method, self._url, self.nonce, tokens.access_token)
+        proof = self._prover.proof(method, url or self._url, self.nonce, tokens.access_token)
         return {"authorization": f"DPoP {tokens.access_token}", "dpop": proof}
 
     async def renew_early(self, tokens: Tokens, pause: PauseTimeout) -> None:
@@ -169,7 +173,7 @@ class Session:
             stored = _load(records, key)
             dpop_key = stored.dpop_key if stored else None
             wants_dpop = flow.dpop or authority.needs_dpop
-            endpoint.prover = Prover(dpop_key) if dpop_key or wants_dpop else None
+            endpoint.prover = _prover(dpop_key) if dpop_key or wants_dpop else None
             registration = stored.registration if stored else None
             is_ours = stored == self.tokens
             if (
@@ -215,15 +219,18 @@ class Session:
             "resource": authority.resource,
         }
         # Once the issuer has the old refresh token, the new one must not be lost.
-        with trio.move_on_after(FETCH_TIMEOUT, shield=True):
+        async with _slow_to_cancel(REFRESH_GRACE):
             response = await endpoint.request(old.registration or self._flow._client, form)
             response.refresh_token = response.refresh_token or old.refresh_token
             tokens = _tokens(response, endpoint.prover, old.scopes, old.registration)
             records[key] = msgspec.to_builtins(tokens)
-            return self._adopt(tokens, endpoint.prover)
-        raise AuthError(f"The token endpoint did not answer in {FETCH_TIMEOUT} s")
+            self._adopt(tokens, endpoint.prover)
 
     async def _discover(self, challenge: Challenge) -> Authority:
+        try:
+            require_secure(self._url)
+        except ValueError as error:
+            raise AuthError(f"The server wants a token, and {error}", http_status=401) from None
         fetcher = Fetcher(self._options, led_by=self._url)
         resource = await discover_resource(fetcher, self._url, challenge.resource_metadata)
         listed = (resource and resource.authorization_servers) or []
@@ -238,7 +245,7 @@ class Session:
         elif not listed:
             raise AuthError(
                 f"The server at {self._url} wants a token but names no authorization server: "
-                "give it a bearer token, or give the flow issuer=",
+                "give a bearer token as auth= (MCP_TRIO_TOKEN), or the flow issuer= (--issuer)",
                 http_status=401,
             )
         metadata = await discover_issuer(fetcher, issuer or listed[0])
@@ -265,12 +272,12 @@ class _Attempt:
         self._renewals: list[Renewal] = []
         self._nonce_retries = 0
 
-    async def headers(self) -> Mapping[str, str]:
+    async def headers(self, url: str | None = None) -> Mapping[str, str]:
         session = self._session
         if session.tokens and session.tokens.is_due and not self._renewals:
             await session.renew_early(session.tokens, self._pause)
         self._sent = session.tokens
-        return session.headers(self._method)
+        return session.headers(self._method, url)
 
     async def should_retry(self, status: int, headers: Mapping[str, str]) -> bool:
         session = self._session
@@ -294,6 +301,31 @@ class _Attempt:
         if how:
             self._renewals.append(how)
         return how is not None
+
+
+@asynccontextmanager
+async def _slow_to_cancel(grace: float) -> AsyncIterator[None]:
+    """A cancellation from outside reaches the block only `grace` seconds later."""
+    await trio.lowlevel.checkpoint_if_cancelled()
+    shield = trio.CancelScope(shield=True)
+
+    async def pass_on_cancellation() -> None:
+        try:
+            await trio.sleep_forever()
+        finally:
+            shield.deadline = trio.current_time() + grace
+
+    async with open_background() as nursery:
+        nursery.start_soon(pass_on_cancellation)
+        with shield:
+            yield
+    await trio.lowlevel.checkpoint_if_cancelled()
+
+
+def _prover(pem: str | None) -> Prover:
+    from ._dpop import Prover
+
+    return Prover(pem)
 
 
 def _is_refusal(error: AuthError) -> bool:

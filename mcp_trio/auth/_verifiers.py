@@ -27,6 +27,7 @@ logger = logging.getLogger("mcp_trio.auth")
 CLOCK_SKEW = 60  # By which an issuer's clock may be ahead. Expiry is a deadline, and gets none.
 KEYS_MAX_AGE = 300  # After which keys are fetched again, so that a withdrawn one stops working.
 KEYS_MIN_INTERVAL = 10  # Between fetches, however many tokens with unknown keys arrive.
+KEYS_RETRY_PAUSE = 0.5  # After a fetch whose caller hung up, which bounds how many it can start.
 KEYS_GRACE = 3600  # For which the last keys stay in use while the issuer cannot be reached.
 MAX_INTROSPECTIONS = 64  # At once, since anyone can make us ask.
 
@@ -155,23 +156,29 @@ class _PublishedKeys:
         self._lock = trio.Lock()
         self._keys: list[Key] = []
         self._fetched_at = self._tried_at = -math.inf
+        self._cut_short = False
         self._failure = ""
 
     async def current(self) -> list[Key]:
-        age = trio.current_time() - self._fetched_at
-        if 0 <= age < (KEYS_GRACE if self._lock.locked() else KEYS_MAX_AGE):
+        # Callers who hang up must not keep old keys in use, by seeming to fetch new ones.
+        can_rely_on_another = self._lock.locked() and not self._cut_short
+        if _since(self._fetched_at) < (KEYS_GRACE if can_rely_on_another else KEYS_MAX_AGE):
             return self._keys
         return await self.refreshed()
 
     async def refreshed(self) -> list[Key]:
         async with self._lock:
-            # Each `trio.run` has a clock of its own, so time can seem to go backwards.
-            if not 0 <= trio.current_time() - self._tried_at < KEYS_MIN_INTERVAL:
-                # A caller who hangs up must not cut this short, or be able to start another.
-                with trio.move_on_after(KEYS_MIN_INTERVAL, shield=True):
-                    await self._fetch()
-                self._tried_at = trio.current_time()
-        if not 0 <= trio.current_time() - self._fetched_at < KEYS_GRACE:
+            if _since(self._tried_at) >= KEYS_MIN_INTERVAL:
+                if self._cut_short:
+                    await trio.sleep(KEYS_RETRY_PAUSE)
+                try:
+                    with trio.move_on_after(KEYS_MIN_INTERVAL):
+                        await self._fetch()
+                except trio.Cancelled:
+                    self._cut_short = True
+                    raise
+                self._tried_at, self._cut_short = trio.current_time(), False
+        if _since(self._fetched_at) >= KEYS_GRACE:
             raise AuthError(f"Cannot get the keys of {self._issuer}: {self._failure}")
         return self._keys
 
@@ -185,6 +192,11 @@ class _PublishedKeys:
             logger.warning("Cannot refresh the keys of %s: %s", self._issuer, error)
         else:
             self._fetched_at = trio.current_time()
+
+
+def _since(then: float) -> float:
+    """Each `trio.run` has a clock of its own, so a time that seems to be ahead was long ago."""
+    return age if (age := trio.current_time() - then) >= 0 else math.inf
 
 
 class IntrospectionVerifier(_Issued):

@@ -145,3 +145,19 @@ def test_two_processes_lose_none_of_each_others_changes(path):
         for process in one, other:
             process.stdin.write(b"\n")
     assert json.loads(path.read_text())["tokens"] == {"count": 40}
+
+
+async def test_a_cancelled_call_does_not_wait_long_for_a_silent_issuer(
+    provider, protect, program, skip_time
+):
+    await whoami(url := await protect(), program())
+    skip_time(4000)
+
+    async def silence():
+        scope.cancel()
+        await trio.sleep_forever()
+
+    provider.before_answering, began = silence, trio.current_time()
+    with trio.CancelScope() as scope:
+        await whoami(url, program())
+    assert trio.current_time() - began < 5

@@ -256,3 +256,28 @@ async def test_fixed_tokens_match_exactly():
     ]
     with pytest.raises(ValueError, match="not empty"):
         FixedTokens({"": "anyone"})
+
+
+async def test_every_key_in_a_pem_file_counts():
+    keys = b"# ours\n" + public_pem(new_key()) + public_pem(KEY)
+    assert await JwtVerifier("issuer", "api", keys=keys)(signed())
+
+
+async def test_a_caller_who_hangs_up_neither_waits_for_the_keys_nor_keeps_them_away(
+    provider, clock
+):
+    verify = JwtVerifier(provider.issuer, AUDIENCE)
+    await verify(token := provider.token())
+    provider.keys, keys = {"second": new_key()}, provider.routes["/keys"]
+
+    async def silent(headers, body):
+        provider.routes["/keys"] = keys
+        scope.cancel()
+        await trio.sleep_forever()
+
+    provider.routes["/keys"] = silent
+    clock.jump(300)
+    with trio.fail_after(5), trio.CancelScope() as scope:
+        await verify(token)
+    assert scope.cancelled_caught
+    assert await verify(provider.token())
