@@ -11,10 +11,11 @@ import anyio
 import trio
 
 from .._client import connecting
+from .._client.answering import invoke
 from .._client.client import Client
 from .._client.listening import Events
-from .._client.rounds import invoke
 from .._client.tasks import TaskHandle
+from .._nursery import call_soon
 from .._server.server import Server
 from .._transports.table import Servable, Target
 from ..types import Event
@@ -116,7 +117,7 @@ class _Crossing:
 
     @asynccontextmanager
     async def hold(self, manager: AbstractAsyncContextManager[Any]) -> AsyncIterator[Any]:
-        async with _Wait(self._portal, partial(lend, manager)) as wait:
+        async with _Wait(self._portal, partial(lend, manager, call_asyncio)) as wait:
             if visit := await wait.next_visit():
                 try:
                     yield self.stand_in(visit.subject)
@@ -170,7 +171,7 @@ async def call_asyncio(
     token, done = trio.lowlevel.current_trio_token(), trio.Event()
     work: Coroutine[Any, Any, T] = invoke(partial(function, *args, **kwargs))
     future = asyncio.run_coroutine_threadsafe(work, loop)
-    future.add_done_callback(lambda _: token.run_sync_soon(done.set))
+    future.add_done_callback(lambda _: call_soon(token, done.set))
     try:
         await done.wait()
     finally:

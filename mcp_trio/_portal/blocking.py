@@ -7,6 +7,8 @@ from functools import partial
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar, Unpack, final
 
+import trio
+
 from .. import types
 from .._client.client import Client
 from .._client.connecting import ConnectOptions, connect
@@ -120,7 +122,8 @@ class _Crossing:
 
     @contextmanager
     def hold(self, manager: AbstractAsyncContextManager[Any]) -> Iterator[Any]:
-        with self._errand(partial(lend, manager)) as (errand, inbox):
+        in_thread = partial(trio.to_thread.run_sync, abandon_on_cancel=True)
+        with self._errand(partial(lend, manager, in_thread)) as (errand, inbox):
             if visit := inbox.get():
                 try:
                     yield self.stand_in(visit.subject)

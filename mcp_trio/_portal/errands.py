@@ -5,6 +5,7 @@ caller to run, or a value that it may use until it replies. So callbacks run in 
 or task, as they do on Trio. A caller that gives up cancels the errand, and waits for its end.
 """
 
+import os
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from concurrent.futures import Future
 from contextlib import AbstractAsyncContextManager, ExitStack, asynccontextmanager, contextmanager
@@ -17,11 +18,13 @@ from anyio.from_thread import BlockingPortalProvider
 from .._nursery import open_background
 from .._protocol.errors import ConnectionLost
 
-# One Trio thread serves all the blocks that are open, and ends with the last. With one each, two
-# blocks on the same `Server` would race.
-_TRIO_THREAD = BlockingPortalProvider("trio")
+# One Trio thread serves all the blocks that are open, and ends with the last. Blocks may share a
+# `Server`, a flow or a verifier, none of which is safe across threads.
+_trio_threads: dict[int, BlockingPortalProvider] = {}  # by process id: a fork copies no thread
 
-_current: ContextVar["Errand"] = ContextVar("mcp_trio errand")
+RunCallback = Callable[..., Awaitable[Any]]
+
+_run_callback: ContextVar[RunCallback] = ContextVar("mcp_trio callbacks")
 
 Work = Callable[[], Awaitable[Any]]
 
@@ -48,7 +51,8 @@ def open_portal() -> Iterator[Portal]:
         raise RuntimeError("This is Trio: use mcp_trio.connect and server.serve, with no portal")
     stack = ExitStack()
     try:
-        thread = stack.enter_context(_TRIO_THREAD)
+        provider = _trio_threads.setdefault(os.getpid(), BlockingPortalProvider("trio"))
+        thread = stack.enter_context(provider)
         yield stack.enter_context(thread.wrap_async_context_manager(_hold_portal()))
     finally:
         stack.close()  # the caller's exception must not reach a thread that others share
@@ -113,7 +117,7 @@ class Errand:
             self._end()
 
     async def _run(self) -> None:
-        _current.set(self)
+        _run_callback.set(self.visit)
         try:
             with self._scope:
                 self.outcome.set_result(await self._work())
@@ -128,10 +132,15 @@ class Errand:
         self._post(None)
 
 
-async def lend(manager: AbstractAsyncContextManager[Any]) -> None:
-    """The work of a block: hold a context manager open while the caller has its value."""
+async def lend(manager: AbstractAsyncContextManager[Any], elsewhere: RunCallback) -> None:
+    """The work of a block: hold a context manager open while the caller has its value.
+
+    The caller is busy in the block, so callbacks that no call is waiting for run `elsewhere`.
+    """
+    visit = _run_callback.get()
+    _run_callback.set(elsewhere)
     async with manager as value:
-        await _current.get().visit(value)
+        await visit(value)
 
 
 def with_callbacks_sent_home(options: dict[str, Any]) -> dict[str, Any]:
@@ -143,4 +152,4 @@ def with_callbacks_sent_home(options: dict[str, Any]) -> dict[str, Any]:
 
 
 def _sent_home(callback: Callable[..., Any]) -> Callable[..., Awaitable[Any]]:
-    return lambda *arguments: _current.get().visit(callback, *arguments)
+    return lambda *arguments: _run_callback.get()(callback, *arguments)

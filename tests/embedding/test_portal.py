@@ -1,6 +1,8 @@
 import asyncio
 import inspect
 import signal
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
@@ -9,6 +11,7 @@ import pytest
 
 from mcp_trio import (
     Client,
+    Command,
     ConnectionLost,
     Declined,
     RequestTimeout,
@@ -19,6 +22,7 @@ from mcp_trio import (
     types,
 )
 from tests.embedding.sample import Sample
+from tests.processes import ROOT
 
 ADDRESS = "http://127.0.0.1:0/mcp"
 
@@ -251,3 +255,45 @@ def test_context_variables_cross(sample):
     with portal.connect_blocking(sample.server) as client:
         user.set("ada")
         assert text(client.call_tool("user")) == "ada"
+
+
+ASKS_FOR_ROOTS = Command([sys.executable, ROOT / "tests/cli/old_asker.py", "roots"])
+
+
+def test_a_question_outside_any_call_is_answered_in_a_blocking_program():
+    asked = threading.Event()
+    with portal.connect_blocking(ASKS_FOR_ROOTS, on_roots=lambda: asked.set() or []) as client:
+        client.discover()
+        assert asked.wait(5)
+
+
+@on_asyncio
+async def test_a_question_outside_any_call_is_answered_on_the_loop(sample):
+    asked = asyncio.Event()
+
+    async def on_roots():
+        asked.set()
+        return []
+
+    async with portal.connect(ASKS_FOR_ROOTS, on_roots=on_roots) as client:
+        await client.discover()
+        await asyncio.wait_for(asked.wait(), 5)
+
+
+FORKING = """
+import os, signal
+from mcp_trio import Server, portal
+
+with portal.connect_blocking(Server("parent")):
+    if os.fork() == 0:
+        signal.alarm(5)
+        with portal.connect_blocking(Server("child")) as client:
+            client.discover()
+        os._exit(0)
+    print(os.wait()[1])
+"""
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="there is no fork")
+def test_a_forked_child_gets_a_trio_thread_of_its_own():
+    assert subprocess.check_output([sys.executable, "-Wignore", "-c", FORKING]) == b"0\n"
