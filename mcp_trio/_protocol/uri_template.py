@@ -115,9 +115,10 @@ class UriTemplate:
         if not first and (before.name or self._query):
             raise ValueError(f"nothing separates {{{text}}} from the variable before it")
         fixed = "".join(step.lead for step in self._steps)
-        if symbol == "?" and "?" in fixed:
+        in_query = "?" in fixed or self._owns_query
+        if symbol == "?" and in_query:
             raise ValueError(f"the query has begun already, so write {{&{text[1:]}}}")
-        if symbol == "&" and "?" not in fixed and not self._owns_query:
+        if symbol == "&" and not in_query:
             raise ValueError(f"no query has begun, so write {{?{text[1:]}}}")
         if symbol in ("?", "&") and "#" in fixed:
             raise ValueError("a query cannot follow the fragment")

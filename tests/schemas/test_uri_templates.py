@@ -94,7 +94,7 @@ async def test_a_uri_that_does_not_fit_or_leaves_its_path_is_refused(template, u
     "template",
     [
         *("x://{a", "x://a}", "x://{}", "x://{=a}", "x://{a}{b}", "x://{a}/{a}", "x:{?a}/p"),
-        *("x://h?k=1{?a}", "x://h{&a}", "x://h#f{?a}", "x://h{?a}{/b}"),
+        *("x://h?k=1{?a}", "x://h{&a}", "x://h#f{?a}", "x://h{?a}{/b}", "x://h{?a}{?b}"),
     ],
 )
 def test_a_malformed_template_fails_at_registration(template):
