@@ -27,7 +27,7 @@ _BACKTRACKING = re.compile(r"\(\?<?[=!]|\\[1-9bBk]")
 
 # Keywords whose members are not each tried on the whole value.
 _NOT_IN_TURN = frozenset({"properties", "required", "$defs", "default", "examples"})
-_SCHEMA_MAPS = frozenset(
+SCHEMA_MAPS = frozenset(
     {"properties", "patternProperties", "dependentSchemas", "dependencies", "$defs", "definitions"}
 )
 _APPLICATORS = frozenset(
@@ -45,7 +45,7 @@ def map_subschemas(schema: JsonObject, change: Callable[[JsonObject], Any]) -> J
 
     copy = dict(schema)
     for keyword, value in schema.items():
-        if keyword in _SCHEMA_MAPS and isinstance(value, dict):
+        if keyword in SCHEMA_MAPS and isinstance(value, dict):
             copy[keyword] = {name: changed(child) for name, child in value.items()}
         elif keyword in _APPLICATORS:
             copy[keyword] = list(map(changed, value)) if isinstance(value, list) else changed(value)
