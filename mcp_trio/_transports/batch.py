@@ -6,6 +6,7 @@ A busy server gains a fifth by reading all its sockets, then parsing all, and la
 
 from collections.abc import Callable
 from contextvars import copy_context
+from functools import partial
 
 import trio
 
@@ -19,7 +20,7 @@ class Batch:
 
     def add(self, job: Callable[[], None], nursery: trio.Nursery) -> None:
         if not self._jobs:
-            self._context.run(nursery.start_soon, self._run, name="mcp_trio batch")
+            self._context.run(partial(nursery.start_soon, name="mcp_trio batch"), self._run)
         self._jobs[job] = None
 
     async def _run(self) -> None:

@@ -147,6 +147,7 @@ class MultiplexedLink:
             self._wanted.set()
             await self._attempted.wait()
         if self._error:
+            await trio.lowlevel.checkpoint_if_cancelled()  # which may be why the link has closed
             raise copy.copy(self._error)
 
     async def _read(self, channel: Channel) -> None:
