@@ -265,3 +265,13 @@ async def test_the_oldest_remembered_token_makes_room(serve, monkeypatch):
     for token in "abbca":
         await raw_call(url, bearer(token))
     assert "".join(asked) == "abca"
+
+
+async def test_a_nonce_is_for_one_key(provider, protect):
+    url, nonce = await protect(dpop=Dpop(nonces=True)), None
+    for key in new_key(), new_key():
+        token = provider.token(cnf={"jkt": thumbprint(public_jwk(key))})
+        made = proof(key, "POST", url, token, nonce=nonce)
+        refused = await raw_call(url, [("authorization", f"DPoP {token}"), ("dpop", made)])
+        assert refused.status == 401
+        nonce = refused.headers["dpop-nonce"]

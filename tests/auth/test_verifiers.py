@@ -281,3 +281,11 @@ async def test_a_caller_who_hangs_up_neither_waits_for_the_keys_nor_keeps_them_a
         await verify(token)
     assert scope.cancelled_caught
     assert await verify(provider.token())
+
+
+@pytest.mark.parametrize(
+    ("claims", "reason"), [({"sub": ""}, "no subject"), ({"exp": 1}, "expired")]
+)
+async def test_a_token_of_nobody_or_of_long_ago_is_refused(claims, reason):
+    with pytest.raises(InvalidToken, match=reason):
+        await verifier()(signed(**claims))

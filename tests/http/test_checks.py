@@ -307,3 +307,15 @@ def test_a_certificate_for_an_address_without_tls_is_refused():
 async def test_a_near_miss_is_refused(endpoint, headers, status):
     async with served(**endpoint) as running:
         assert ((await once(running, post(**headers))).status, running.events) == (status, [])
+
+
+@pytest.mark.parametrize(("method", "origin"), [("OPTIONS", None), ("GET", "http://localhost")])
+async def test_only_a_pages_options_request_is_a_preflight(method, origin):
+    async with served() as running:
+        reply = await once(running, post(line=f"{method} /mcp HTTP/1.1", body=b"", origin=origin))
+    assert reply.status == 405
+
+
+async def test_a_method_that_is_not_ascii_is_a_mismatch_even_if_the_body_agrees():
+    async with served() as running:
+        assert (await once(running, post(request("é")))).json["error"]["code"] == -32020

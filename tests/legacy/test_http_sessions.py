@@ -113,3 +113,8 @@ async def test_a_session_with_an_open_call_does_not_make_room():
         await wire.head()
         refused = await once(running, old(initialize()))
         assert (refused.status, refused.json["error"]["data"]["limit"]) == (503, "max_sessions")
+
+
+async def test_a_stateless_server_has_no_stream_to_open():
+    async with served(make_server(stateless=True)) as running:
+        assert await status_of(running, None, "made-up", "GET") == 405
