@@ -20,7 +20,7 @@ from .._server.server import Server
 from .._transports.table import Servable, Target
 from ..types import Event
 from .errands import Errand, Portal, Visit, Work, lend, open_portal, with_callbacks_sent_home
-from .remote import Remote, RemoteEvents, Serving, open_serving
+from .remote import Crossing, Remote, RemoteEvents, Serving, open_serving
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -105,9 +105,8 @@ class _Wait:
                 self._callback.cancel()
 
 
-class _Crossing:
-    def __init__(self, portal: Portal) -> None:
-        self._portal = portal
+class _Crossing(Crossing):
+    stand_ins = _STAND_INS
 
     async def call(self, work: Work) -> Any:
         async with _Wait(self._portal, work) as wait:
@@ -127,10 +126,6 @@ class _Crossing:
                 await _give_back(visit, wait)
         wait.errand.outcome.result()
 
-    def stand_in(self, value: Any) -> Any:
-        kind = _STAND_INS.get(type(value))
-        return kind(value, self) if kind else value
-
 
 async def _give_back(visit: Visit, wait: _Wait) -> None:
     visit.reply()
@@ -141,7 +136,10 @@ async def _give_back(visit: Visit, wait: _Wait) -> None:
 async def connect(
     target: Target, **options: Unpack[connecting.ConnectOptions]
 ) -> AsyncIterator[Client]:
-    """`mcp_trio.connect` for asyncio. Callbacks run in the task that made the call."""
+    """`mcp_trio.connect` for asyncio. Callbacks run in the task that made the call.
+
+    Cancelling a call cancels it on the server. Cancelling the block closes the client.
+    """
     manager = connecting.connect(target, **with_callbacks_sent_home({**options}))
     with open_portal() as portal:
         async with _Crossing(portal).hold(manager) as client:

@@ -18,8 +18,8 @@ from .._client.tasks import TaskHandle
 from .._server.running import Statistics
 from .._server.server import Server
 from .._transports.table import Servable, Target
-from .errands import Errand, Portal, Visit, Work, lend, open_portal, with_callbacks_sent_home
-from .remote import Remote, RemoteEvents, Serving, open_serving
+from .errands import Errand, Visit, Work, lend, open_portal, with_callbacks_sent_home
+from .remote import Crossing, Remote, RemoteEvents, Serving, open_serving
 
 if TYPE_CHECKING:  # each method's type is derived from the async one's
     P = ParamSpec("P")
@@ -110,9 +110,8 @@ _STAND_INS: dict[type, type[Remote]] = {
 }
 
 
-class _Crossing:
-    def __init__(self, portal: Portal) -> None:
-        self._portal = portal
+class _Crossing(Crossing):
+    stand_ins = _STAND_INS
 
     def call(self, work: Work) -> Any:
         with self._errand(work) as (errand, inbox):
@@ -131,10 +130,6 @@ class _Crossing:
                     visit.reply()
                     inbox.get()
         errand.outcome.result()
-
-    def stand_in(self, value: Any) -> Any:
-        kind = _STAND_INS.get(type(value))
-        return kind(value, self) if kind else value
 
     @contextmanager
     def _errand(self, work: Work) -> Iterator[tuple[Errand, SimpleQueue[Visit | None]]]:
@@ -162,7 +157,10 @@ def _run_callback(visit: Visit) -> None:
 
 @contextmanager
 def connect_blocking(target: Target, **options: Unpack[ConnectOptions]) -> Iterator[BlockingClient]:
-    """`mcp_trio.connect` for blocking code. Callbacks run in the thread that made the call."""
+    """`mcp_trio.connect` for blocking code. Callbacks run in the thread that made the call.
+
+    Ctrl-C during a call cancels it on the server, and leaves the client usable.
+    """
     manager = connect(target, **with_callbacks_sent_home({**options}))
     with open_portal() as portal, _Crossing(portal).hold(manager) as client:
         yield client

@@ -1,11 +1,12 @@
 """Stand-ins for objects that live on the Trio thread. They know none of those objects' methods."""
 
 import inspect
+from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from functools import partial, wraps
-from typing import TYPE_CHECKING, Any, Protocol, final
+from typing import TYPE_CHECKING, Any, ClassVar, final
 
 import trio
 
@@ -15,17 +16,26 @@ from .._server.running import Running
 from .._server.server import Server
 from .._transports.table import Servable
 from ..types import Event
-from .errands import Work, with_callbacks_sent_home
+from .errands import Portal, Work, with_callbacks_sent_home
 
 
-class Crossing(Protocol):
+class Crossing(ABC):
     """How one kind of program waits for Trio. Its results come back through `stand_in`."""
 
+    stand_ins: ClassVar[dict[type, type["Remote"]]]
+
+    def __init__(self, portal: Portal) -> None:
+        self._portal = portal
+
+    @abstractmethod
     def call(self, work: Work) -> Any: ...
 
+    @abstractmethod
     def hold(self, manager: AbstractAsyncContextManager[Any]) -> Any: ...
 
-    def stand_in(self, value: Any) -> Any: ...
+    def stand_in(self, value: Any) -> Any:
+        kind = self.stand_ins.get(type(value))
+        return kind(value, self) if kind else value
 
 
 class Remote:

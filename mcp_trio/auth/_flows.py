@@ -31,6 +31,8 @@ JwtSource = str | os.PathLike[str] | Callable[[], Awaitable[str]]
 
 @dataclass(kw_only=True, eq=False)
 class OAuthFlow(ABC):
+    """Cancelling a call abandons its grant, but gives a refresh a moment to finish and be kept."""
+
     issuer: str | None = None
     """The only authorization server to use. Without it, the MCP server's choice is followed."""
     client_id: str | None = None

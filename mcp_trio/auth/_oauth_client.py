@@ -57,6 +57,10 @@ class TokenEndpoint:
     prover: Prover | None = None
     _nonce: str | None = field(default=None, init=False)
 
+    @property
+    def dpop_key(self) -> str | None:
+        return self.prover.pem if self.prover else None
+
     async def request(self, client: Registration, form: Mapping[str, str]) -> TokenResponse:
         url = self.metadata.url("token_endpoint")
         for _ in range(2):  # The first answer may only be a DPoP nonce.

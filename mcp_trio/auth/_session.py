@@ -25,40 +25,18 @@ from ._challenge import Challenge, parse_challenge
 from ._discovery import discover_issuer, discover_resource, same_issuer
 from ._errors import AuthError
 from ._fetch import FETCH_TIMEOUT, Fetcher, require_secure
-from ._oauth_client import Registration, TokenEndpoint, TokenResponse
+from ._oauth_client import Registration, TokenEndpoint
+from ._tokens import Tokens
 
 if TYPE_CHECKING:
     from ._dpop import Prover
     from ._flows import OAuthFlow
 
-REFRESH_MARGIN = 60  # Before expiry, or half the token's life if that is less.
 REFRESH_GRACE = 0.7  # For one that is under way when its call is cancelled. Shutdown allows 1 s.
 MAX_RENEWALS = 3  # For one request: a stored token, a refreshed one, and a new grant.
 MAX_NONCE_RETRIES = 2
 
 Renewal = Literal["reused", "refreshed", "granted"]
-
-
-class Tokens(msgspec.Struct, kw_only=True, frozen=True):
-    """A store's record."""
-
-    access_token: str
-    is_bound: bool
-    renew_at: float | None
-    expires_at: float | None
-    refresh_token: str | None
-    scopes: list[str]
-    """Those that were asked for."""
-    dpop_key: str | None
-    registration: Registration | None
-    """The client that they were issued to, if it was registered on the way."""
-
-    def __repr__(self) -> str:
-        return "Tokens(...)"
-
-    @property
-    def is_due(self) -> bool:
-        return self.renew_at is not None and time.time() >= self.renew_at
 
 
 @dataclass
@@ -170,7 +148,7 @@ class Session:
         key = " ".join([endpoint.metadata.issuer, authority.resource, *flow._identity])
 
         async with flow.store.open() as records:
-            stored = _load(records, key)
+            stored = Tokens.read(records.get(key))
             dpop_key = stored.dpop_key if stored else None
             wants_dpop = flow.dpop or authority.needs_dpop
             endpoint.prover = _prover(dpop_key) if dpop_key or wants_dpop else None
@@ -202,7 +180,7 @@ class Session:
             endpoint, authority.resource, scopes or authority.default_scopes, registration, pause
         )
         response = await flow._grant(request)
-        tokens = _tokens(response, endpoint.prover, request.scopes, request.registration)
+        tokens = Tokens.issued(response, endpoint.dpop_key, request.scopes, request.registration)
         self._asked = set(request.scopes)
         self._adopt(tokens, endpoint.prover)
         async with flow.store.open() as records:
@@ -222,7 +200,7 @@ class Session:
         async with _slow_to_cancel(REFRESH_GRACE):
             response = await endpoint.request(old.registration or self._flow._client, form)
             response.refresh_token = response.refresh_token or old.refresh_token
-            tokens = _tokens(response, endpoint.prover, old.scopes, old.registration)
+            tokens = Tokens.issued(response, endpoint.dpop_key, old.scopes, old.registration)
             records[key] = msgspec.to_builtins(tokens)
             self._adopt(tokens, endpoint.prover)
 
@@ -332,32 +310,6 @@ def _is_refusal(error: AuthError) -> bool:
     """Whether the issuer itself said no, which a gateway's 403 page does not show."""
     status = error.http_status
     return status in (400, 401) or (status in (200, 403) and error.error is not None)
-
-
-def _load(records: dict[str, Any], key: str) -> Tokens | None:
-    try:
-        return msgspec.convert(records.get(key), Tokens)
-    except msgspec.ValidationError:
-        return None
-
-
-def _tokens(
-    response: TokenResponse,
-    prover: Prover | None,
-    scopes: list[str],
-    registration: Registration | None,
-) -> Tokens:
-    now, life = time.time(), response.expires_in
-    return Tokens(
-        access_token=response.access_token,
-        is_bound=response.token_type.lower() == "dpop",
-        renew_at=now + max(life - REFRESH_MARGIN, life / 2) if life else None,
-        expires_at=now + life if life else None,
-        refresh_token=response.refresh_token,
-        scopes=scopes,
-        dpop_key=prover.pem if prover else None,
-        registration=registration,
-    )
 
 
 def _union(*groups: Iterable[str]) -> list[str]:

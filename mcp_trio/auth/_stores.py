@@ -67,6 +67,7 @@ class FileStore:
 
     The default path is `mcp-trio/tokens.json` in the user's state directory. The file is replaced
     atomically, so a crash leaves the old contents or the new. Delete it to sign out.
+    Cancellation loses no change that has been made.
     """
 
     def __init__(self, path: str | os.PathLike[str] | None = None) -> None:

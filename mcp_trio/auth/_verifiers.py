@@ -75,7 +75,8 @@ class JwtVerifier(_Issued):
 
     The issuer's keys are found through its metadata and kept fresh, unless you give one of
     `jwks_url`, `keys` (PEM public keys, JWKs or JWK sets) and `secret` (for HMAC). `tls` and
-    `proxy` are as for `connect`, and apply to fetching keys.
+    `proxy` are as for `connect`, and apply to fetching keys. If the call that is fetching them is
+    cancelled, the next one that needs them fetches them.
     """
 
     cache_for = 60

@@ -92,6 +92,7 @@ class Harness:
         """Send a request, and return every message from now up to its response, which is last.
 
         An error with no id counts as the response, since the server may not have read the id.
+        Cancelling this loses the messages that it has gathered, and leaves the call running.
         """
         data = _as_bytes(frame)
         try:

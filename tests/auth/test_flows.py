@@ -19,7 +19,7 @@ from mcp_trio.auth import (
     ResourceServer,
     WorkloadIdentity,
 )
-from tests.auth.provider import CLIENT_ID, CLIENT_SECRET, Provider, private_pem
+from tests.auth.provider import CLIENT_ID, CLIENT_SECRET, Provider, Site, private_pem, unverified
 from tests.auth.support import SCHEMES, machine, whoami
 
 
@@ -266,3 +266,17 @@ def test_a_flow_does_not_show_its_secrets():
         issuer="https://issuer.example", client_id="a", client_secret="hunter2", token="hunter2"
     )
     assert "hunter2" not in repr(flow)
+
+
+async def test_a_proof_names_the_url_that_it_is_sent_to(provider, nursery):
+    site = await Site().start(nursery)
+
+    async def moved(headers, body):
+        return (307, {}, {"location": "/new/"}) if "dpop" in headers else (401, {}, {})
+
+    site.routes = {"/old/": moved, "/new/": (500, {}, {})}
+    with pytest.raises(McpError):
+        await whoami(f"{site.url}/old/", machine(provider, dpop=True))
+    sent = [(path, headers["dpop"]) for path, headers, _ in site.requests if "dpop" in headers]
+    assert [path for path, _ in sent] == ["/old/", "/new/"]
+    assert all(unverified(proof)["htu"] == site.url + path for path, proof in sent)

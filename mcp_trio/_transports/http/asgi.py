@@ -90,7 +90,8 @@ class AsgiApp:
         """Fail the health check, end listen streams, and wait for busy requests to finish.
 
         Those that outlast `shutdown_grace` are cancelled. Call this before the ASGI server stops:
-        it would otherwise wait for listen streams, and then cut them off.
+        it would otherwise wait for listen streams, and then cut them off. If this is cancelled, the
+        app goes on draining, but busy requests are no longer cut off.
         """
         await self._current_run().drain()
 
