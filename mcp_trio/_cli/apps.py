@@ -4,6 +4,8 @@ import importlib.util
 import re
 import sys
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -67,7 +69,8 @@ class App(NamedTuple):
         sys.path.insert(0, str(self.path.resolve().parent))
         sys.argv = [str(self.path)]
         try:
-            spec.loader.exec_module(module)
+            with _without_running():
+                spec.loader.exec_module(module)
         except Exception as error:
             frames = error.__traceback__
             while frames and frames.tb_frame.f_globals is not vars(module):
@@ -75,3 +78,14 @@ class App(NamedTuple):
             note("".join(traceback.format_exception(type(error), error, frames)).rstrip())
             raise Failure(f"{self.path.name} failed while it was being imported") from None
         return vars(module)
+
+
+@contextmanager
+def _without_running() -> Iterator[None]:
+    """A bare `server.run()` would take over, and ignore the command's options, its tokens too."""
+    run = Server.run
+    Server.run = lambda *arguments: None  # type: ignore[method-assign]
+    try:
+        yield
+    finally:
+        Server.run = run  # type: ignore[method-assign]

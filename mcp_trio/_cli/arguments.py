@@ -46,8 +46,8 @@ def read_by_schema(
         else _guessed(text)
         for key, text in texts.items()
     }
-    repair = Repair(encode(values), schema, "text")
-    return decode(repair.data), repair.problems
+    repair = Repair(encode(values), schema, "text", "")
+    return decode(repair.encode()), repair.problems
 
 
 def _is_typed(schema: object) -> bool:

@@ -2,7 +2,6 @@
 
 import math
 import sys
-from dataclasses import fields
 from typing import Any
 
 import click
@@ -11,7 +10,7 @@ from .._protocol.errors import McpError
 from .._transports.bridge import bridge_to
 from .._transports.command import Command
 from .._transports.stdio import claim_standard_streams
-from .serving import Serving, serving_options
+from .serving import SECRET_VARIABLES, Serving, serving_options
 from .targets import Destination, target_options
 from .terminal import Failure, log_to_stderr
 
@@ -22,9 +21,7 @@ from .terminal import Failure, log_to_stderr
 @serving_options
 def command(**values: Any) -> None:
     """Serve TARGET on other transports: on stdio unless --listen is given."""
-    destination = Destination(
-        **{field.name: values.pop(field.name) for field in fields(Destination)}
-    )
+    destination = Destination.take_from(values)
     serving = Serving(**values)
     endpoints = serving.endpoints()
     if "stdio" in serving.addresses:
@@ -32,7 +29,8 @@ def command(**values: Any) -> None:
     target, options = destination.resolve(browser=True)
     if isinstance(target, Command):
         target.max_restarts = sys.maxsize
-    log_to_stderr("info")
+        target.env = {k: v for k, v in target.env.items() if k not in SECRET_VARIABLES}
+    log_to_stderr(serving.log_level)
     try:
         bridge_to(target, options, shared=serving.addresses != ("stdio",)).run(*endpoints)
     except (OSError, ValueError, ImportError, McpError) as error:

@@ -30,7 +30,10 @@ async def ask(question: ElicitRequestParams) -> ElicitResult:
     content: JsonObject = {}
     for name, field in schema.get("properties", {}).items():
         required = name in schema.get("required", ())
-        content |= await _fill(name, field if isinstance(field, dict) else {}, required)
+        field = field if isinstance(field, dict) else {}
+        # A lone field is what the message asks for, and its name is only for the wire.
+        label = field.get("title") or (name if len(schema["properties"]) > 1 else "")
+        content |= await _fill(name, label, field, required)
     if not schema.get("properties") and not await _agrees("Accept?"):
         raise Declined
     return ElicitResult("accept", content)
@@ -50,7 +53,7 @@ async def _visit(url: str) -> ElicitResult:
     return ElicitResult("accept")
 
 
-async def _fill(name: str, field: JsonObject, required: bool) -> JsonObject:
+async def _fill(name: str, label: str, field: JsonObject, required: bool) -> JsonObject:
     """Ask until the answer fits. The result is empty if an optional field is skipped."""
     schema = {"properties": {name: field}}
     if description := field.get("description"):
@@ -58,7 +61,7 @@ async def _fill(name: str, field: JsonObject, required: bool) -> JsonObject:
     default = f" [{harmless_json(field['default'])}]" if "default" in field else ""
     hint = _hint(field) + ("" if required or default else ", optional")
     while True:
-        text = await _read_line(f"{field.get('title') or name} ({hint}){default}")
+        text = await _read_line(f"{label} ({hint}){default}")
         if not text and (default or not required):
             return {name: field["default"]} if default else {}
         if field.get("type") == "boolean":

@@ -8,10 +8,12 @@ so it ends when its input does, even if this process is killed.
 import importlib.util
 import math
 import os
+import socket
 import sys
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import trio
 import watchfiles
@@ -25,11 +27,11 @@ from .._protocol.methods import LISTEN
 from .._server.engine import Engine
 from .._transports.bridge import bridge_to
 from .._transports.command import Command
-from .terminal import harmless, note
+from .terminal import Failure, note
 
 
 def run_reloading(app: Path, addresses: Sequence[str]) -> None:
-    arguments = [argument for argument in sys.argv[1:] if argument != "--reload"]
+    arguments = [_with_fixed_port(word, addresses) for word in sys.argv[1:] if word != "--reload"]
     on_stdio = "stdio" in addresses
     if not on_stdio:
         arguments[1:1] = ["--listen", "stdio"]
@@ -37,6 +39,20 @@ def run_reloading(app: Path, addresses: Sequence[str]) -> None:
     reloader = _Reloader(child, app.resolve().parent)
     bridge = bridge_to(reloader, {"limits": Limits(request_timeout=math.inf)}, shared=False)
     bridge.run("stdio" if on_stdio else _NoTransport())
+
+
+def _with_fixed_port(word: str, addresses: Sequence[str]) -> str:
+    """Port 0 is settled here, or each child would pick another."""
+    address = word.removeprefix("--listen=")
+    if address not in addresses or (url := urlsplit(address)).port != 0:
+        return word
+    family = socket.AF_INET6 if "[" in url.netloc else socket.AF_INET
+    try:
+        with socket.create_server((url.hostname or "", 0), family=family) as probe:
+            host, port = url.netloc.rpartition(":")[0], probe.getsockname()[1]
+    except OSError as error:
+        raise Failure(f"Cannot listen on {address}: {error}") from None
+    return word.replace(url.netloc, f"{host}:{port}", 1)
 
 
 class _NoTransport:
@@ -100,7 +116,7 @@ class _Reloader:
         ):
             paths = sorted(path for _, path in changes)
             _drop_bytecode(paths)
-            note(harmless(f"reloading: {Path(paths[0]).name} changed"))
+            note(f"reloading: {Path(paths[0]).name} changed")
             self._outdated.set()
 
 

@@ -9,7 +9,7 @@ from .._server.backend import Backend
 from .._server.keys import Keys
 from .apps import App
 from .serving import Serving, serving_options
-from .terminal import Failure, Misuse, is_from_library, log_to_stderr
+from .terminal import Failure, Misuse, is_from_library, log_to_stderr, note
 
 
 @click.command("run")
@@ -24,20 +24,16 @@ from .terminal import Failure, Misuse, is_from_library, log_to_stderr
     help="The Redis through which workers and replicas act as one server.",
 )
 @click.option("--reload", is_flag=True, help="Restart when a Python file in its folder changes.")
-@click.option(
-    "--log-level",
-    type=click.Choice(["debug", "info", "warning", "error"], case_sensitive=False),
-    default="info",
-    help="The least severe of the library's messages to show.",
-)
 def command(
-    app: str, log_level: str, workers: int | None, backend: str | None, reload: bool, **options: Any
+    app: str, workers: int | None, backend: str | None, reload: bool, **options: Any
 ) -> None:
     """Serve a Python file, on stdio or on the addresses given."""
     found, serving = App.require(app), Serving(**options)
     endpoints = serving.endpoints()
     if reload and workers:
         raise Misuse("--reload restarts one process, so it cannot go with --workers")
+    if not serving.listen and os.isatty(0):
+        note(f"serving on stdio, for a host to use. To try it yourself: mcp-trio list {app}")
     if reload:
         from .reload import run_reloading
 
@@ -49,7 +45,7 @@ def command(
         claim_standard_streams()  # the file may print while it is imported
     folder = os.getcwd()  # the file may change it
     server = found.load()
-    log_to_stderr(log_level)
+    log_to_stderr(serving.log_level)
     try:
         if backend is not None:
             server._core.backend = Backend.at(backend)

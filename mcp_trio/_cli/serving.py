@@ -1,6 +1,7 @@
 """The options that say where and how to serve, and the endpoints that they describe."""
 
 import os
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,13 +9,16 @@ from typing import Any, TypeVar
 
 import click
 
+from .._protocol.principal import Principal
 from .._transports.endpoints import Endpoint, NetworkEndpoint, endpoint_class, parse_endpoint
 from .terminal import Misuse
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
-_TOKENS, _JWT_SECRET = "MCP_TRIO_TOKENS", "MCP_TRIO_JWT_SECRET"
+SECRET_VARIABLES = _TOKENS, _JWT_SECRET = "MCP_TRIO_TOKENS", "MCP_TRIO_JWT_SECRET"
+_MIN_TOKEN_LENGTH = 16
+_COMMENT = re.compile(r"(^|\s)#.*")
 
 
 def with_options(*options: Callable[[Any], Any]) -> Callable[[F], F]:
@@ -52,6 +56,12 @@ serving_options = with_options(
     click.option("--jwks-url", metavar="URL", help="Where the keys are, in place of discovery."),
     click.option("--jwt-secret-file", type=FILE, help=f"An HMAC secret. Or set {_JWT_SECRET}."),
     click.option("--public-url", metavar="URL", help="The address that clients get tokens for."),
+    click.option(
+        "--log-level",
+        type=click.Choice(["debug", "info", "warning", "error"], case_sensitive=False),
+        default="info",
+        help="The least severe of the library's messages to show.",
+    ),
 )
 
 
@@ -74,10 +84,16 @@ class Serving:
     jwks_url: str | None
     jwt_secret_file: Path | None
     public_url: str | None
+    log_level: str
 
     @property
     def addresses(self) -> tuple[str, ...]:
         return self.listen or ("stdio",)
+
+    @property
+    def _has_jwt_options(self) -> bool:
+        sources = self.jwt_keys, self.jwks_url, self.jwt_secret_file
+        return any((self.jwt_issuer, self.jwt_audience, *sources))
 
     def endpoints(self) -> list[Endpoint]:
         """Raises `Misuse`, also if a security option would apply to no address."""
@@ -88,7 +104,7 @@ class Serving:
 
     def _endpoints(self) -> list[Endpoint]:
         on_network = any(issubclass(endpoint_class(a), NetworkEndpoint) for a in self.addresses)
-        if not on_network and (self.tokens_file or self.jwt_issuer):
+        if not on_network and (self.tokens_file or self.public_url or self._has_jwt_options):
             raise ValueError("Tokens are checked only on the network: add --listen http://...")
         tls, auth = self._tls(), self._auth() if on_network else None
         endpoints = [self._endpoint(address, tls, auth) for address in self.addresses]
@@ -123,8 +139,8 @@ class Serving:
     def _auth(self) -> object:
         tokens = _secret(self.tokens_file, _TOKENS)
         secret = _secret(self.jwt_secret_file, _JWT_SECRET)
-        jwt = (self.jwt_issuer, self.jwt_audience, self.jwt_keys, self.jwks_url, secret is not None)
-        if tokens is None and not any(jwt):
+        jwt = self._has_jwt_options or secret is not None
+        if tokens is None and not jwt:
             if self.public_url:
                 raise ValueError("--public-url needs --jwt-issuer or --tokens-file")
             return None
@@ -132,7 +148,7 @@ class Serving:
 
         verifier: auth.FixedTokens | auth.JwtVerifier
         if tokens is not None:
-            if any(jwt):
+            if jwt:
                 raise ValueError("Give fixed tokens or the JWT options, not both")
             verifier = auth.FixedTokens(_principals(tokens))
         elif self.jwt_issuer and self.jwt_audience:
@@ -157,14 +173,22 @@ def _secret(file: Path | None, variable: str) -> str | None:
     return text and text.strip()
 
 
-def _principals(text: str) -> dict[str, Any]:
-    from ..auth import Principal
-
-    lines = [line for line in text.splitlines() if not line.lstrip().startswith("#")]
-    entries = [entry.split() for line in lines for entry in line.split(",") if entry.strip()]
-    if not entries:
+def _principals(text: str) -> dict[str, Principal]:
+    """No slip in the list may turn a scope or a remark into a token. No error shows one."""
+    principals: dict[str, Principal] = {}
+    for line in text.splitlines():
+        entries = [entry.split() for entry in _COMMENT.sub("", line).split(",") if entry.strip()]
+        if any(len(entry) > 2 for entry in entries[:-1]):
+            raise ValueError("Put spaces between scopes, and a token that has any on its own line")
+        for token, *rest in entries:
+            number = len(principals) + 1
+            if len(token) < _MIN_TOKEN_LENGTH:
+                raise ValueError(
+                    f"Token {number} in the list has under {_MIN_TOKEN_LENGTH} characters, so it "
+                    "could be guessed. Each entry is 'TOKEN [SUBJECT [SCOPE...]]'"
+                )
+            subject, *scopes = rest or [f"token-{number}"]
+            principals[token] = Principal(subject, scopes=set(scopes))
+    if not principals:
         raise ValueError("The list of tokens has only comments")
-    return {
-        token: Principal(rest[0] if rest else f"token-{number}", scopes=set(rest[1:]))
-        for number, (token, *rest) in enumerate(entries, 1)
-    }
+    return principals

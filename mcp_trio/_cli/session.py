@@ -5,7 +5,7 @@ import logging
 import os
 import sys
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
 import click
@@ -39,13 +39,14 @@ def uses_server(verb: Callable[..., Awaitable[None]]) -> Callable[..., None]:
     @click.option("--json", "as_json", is_flag=True, help="Print the protocol's own JSON.")
     @functools.wraps(verb)
     def run(as_json: bool, **values: Any) -> None:
-        destination = Destination(**{f.name: values.pop(f.name) for f in fields(Destination)})
+        destination = Destination.take_from(values)
         with open(os.dup(1), "w", encoding="utf-8") as results:
             os.dup2(2, 1)  # a server in this process may print, or start programs that do
             sys.stdout = sys.stderr
             target, options = destination.resolve()
             log_to_stderr("warning")
-            logging.getLogger("mcp_trio.proxy").setLevel(logging.ERROR)  # the failure says it all
+            for area in "mcp_trio.http", "mcp_trio.proxy":  # the failure says it all
+                logging.getLogger(area).setLevel(logging.ERROR)
             output = Output(results, as_json=as_json)
             try:
                 trio.run(_converse, target, options, output, functools.partial(verb, **values))

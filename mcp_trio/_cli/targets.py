@@ -5,14 +5,15 @@ import os
 import re
 import shlex
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import click
 
 from .._protocol.errors import quoted
 from .._protocol.limits import Limits
+from .._protocol.principal import Principal
 from .._transports.endpoints import NetworkEndpoint, endpoint_class
 from .apps import App
 from .serving import FILE, with_options
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
     from .._transports.table import Target
 
 _ADDRESS = re.compile(r"unix:|[A-Za-z][\w+.-]*://")
-_CLIENT_SECRET = "MCP_TRIO_CLIENT_SECRET"
+_TOKEN, _CLIENT_SECRET = "MCP_TRIO_TOKEN", "MCP_TRIO_CLIENT_SECRET"
 
 target_options = with_options(
     click.argument("target"),
@@ -32,7 +33,7 @@ target_options = with_options(
         "-H",
         metavar="'NAME: VALUE'",
         multiple=True,
-        help="Send this with each request.",
+        help=f"Send this with each request. For a bearer token, set {_TOKEN}.",
     ),
     click.option(
         "--timeout",
@@ -51,6 +52,12 @@ target_options = with_options(
         metavar="ID",
         help=f"A client that --issuer knows. With {_CLIENT_SECRET} set, it acts for itself.",
     ),
+    click.option(
+        "--scope",
+        metavar="NAME",
+        multiple=True,
+        help="A scope to ask for when signing in, or to call a Python file with.",
+    ),
 )
 
 
@@ -66,6 +73,11 @@ class Destination:
     key: Path | None
     issuer: str | None
     client_id: str | None
+    scope: tuple[str, ...]
+
+    @classmethod
+    def take_from(cls, values: dict[str, Any]) -> Self:
+        return cls(**{field.name: values.pop(field.name) for field in fields(cls)})
 
     def resolve(self, *, browser: bool = False) -> "tuple[Target, ConnectOptions]":
         """The arguments for `connect`. A Python file is imported now. Raises `Misuse`.
@@ -78,11 +90,15 @@ class Destination:
                 "headers": dict(map(_header, self.header)),
             }
             if not _ADDRESS.match(text := self.target.strip()):
-                return app.load() if (app := App.find(text)) else _command(text), options
+                if not (app := App.find(text)):
+                    return _command(text), options
+                if self.scope:
+                    options["auth"] = Principal("mcp-trio", scopes=set(self.scope))
+                return app.load(), options
             if issubclass(endpoint_class(text), NetworkEndpoint):
                 options["tls"], options["proxy"] = self._tls(), os.environ
                 if "authorization" not in (options["headers"] or ()):
-                    options["auth"] = self._flow(browser)
+                    options["auth"] = self._auth(browser)
         except (ValueError, OSError) as error:
             raise Misuse(str(error)) from None
         return text, options
@@ -94,10 +110,16 @@ class Destination:
 
         return ClientTls(ca=self.ca, cert=self.cert, key=self.key)
 
-    def _flow(self, browser: bool) -> object:
+    def _auth(self, browser: bool) -> object:
+        if not (self.issuer or self.client_id) and (token := os.environ.get(_TOKEN)):
+            return token
         from ..auth import BrowserSignIn, ClientCredentials, FileStore
 
-        known: dict[str, Any] = {"issuer": self.issuer, "client_id": self.client_id}
+        known: dict[str, Any] = {
+            "issuer": self.issuer,
+            "client_id": self.client_id,
+            "scopes": self.scope,
+        }
         if self.client_id and not self.issuer:
             raise ValueError("--client-id needs --issuer, the authorization server that knows it")
         if self.client_id and (secret := os.environ.get(_CLIENT_SECRET)):
@@ -108,10 +130,8 @@ class Destination:
 
 
 async def _nobody_can_sign_in(url: str) -> None:
-    raise Failure(
-        "The server wants a sign-in. Run this once on a terminal, "
-        "or pass --header 'Authorization: Bearer TOKEN'"
-    )
+    advice = f"Run this once on a terminal, or set {_TOKEN} to a bearer token"
+    raise Failure(f"The server wants a sign-in. {advice}")
 
 
 def _header(text: str) -> tuple[str, str]:

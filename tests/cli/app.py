@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 import trio
 from msgspec import Meta
 
-from mcp_trio import Context, Declined, Server, ToolError
+from mcp_trio import Context, Declined, RateLimit, Server, ToolError
 from mcp_trio.types import ImageContent
 
 HOSTILE = "a\x1b]0;title\x07\x9b2J\u202e[bold]b"
@@ -63,6 +63,24 @@ async def order(ctx: Context) -> str:
         return repr(await ctx.elicit("What will it be?", Order))
     except Declined as refusal:
         return refusal.action
+
+
+@server.tool
+async def visit(ctx: Context, url: str) -> str:
+    try:
+        await ctx.elicit("Sign the form", url=url)
+    except Declined as refusal:
+        return refusal.action
+    return "signed"
+
+
+@server.tool(scopes=["write"])
+async def erase() -> str:
+    return "erased"
+
+
+@server.tool(rate_limit=RateLimit(1, period=3600))
+async def once() -> None: ...
 
 
 @server.tool

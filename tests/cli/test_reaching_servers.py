@@ -6,7 +6,7 @@ import pytest
 import trio
 
 from mcp_trio import Context, Http, Server
-from mcp_trio.auth import JwtVerifier
+from mcp_trio.auth import FixedTokens, JwtVerifier
 from tests.auth.provider import CLIENT_ID, CLIENT_SECRET, Provider, Site
 from tests.cli.running import cli
 
@@ -39,7 +39,7 @@ async def test_a_script_is_told_to_sign_in_and_then_stays_signed_in(
 ):
     refused = await cli("call", url, "whoami", **state)
     assert refused.status == 1
-    assert "--header" in refused.complaint
+    assert "MCP_TRIO_TOKEN" in refused.complaint
 
     visited, browser = trio.Path(tmp_path / "visited"), trio.Path(tmp_path / "browser")
     await browser.write_text(f'#!/bin/sh\necho "$1" > {visited}.new; mv {visited}.new {visited}\n')
@@ -69,3 +69,17 @@ async def test_the_environments_proxy_is_used(nursery):
     assert proxy.count("api.example.test:8080") == 1
     assert done.status == 1
     assert "refused a tunnel" in done.complaint
+
+
+async def test_an_open_server_costs_no_import_of_the_means_to_sign_in(nursery):
+    [url] = (await nursery.start(Server("open").serve, "http://127.0.0.1:0/mcp")).urls
+    done = await cli("list", url, PYTHONPROFILEIMPORTTIME="1")
+    assert (done.status, "h11" in done.err, "cryptography" in done.err) == (0, True, False)
+    assert "404" in (await cli("list", f"{url}/wrong")).complaint
+
+
+async def test_a_fixed_token_is_asked_for_in_the_commands_own_words(nursery, state):
+    endpoint = Http("http://127.0.0.1:0/mcp", auth=FixedTokens({"abc": "ci"}))
+    [url] = (await nursery.start(Server("closed").serve, endpoint)).urls
+    assert "MCP_TRIO_TOKEN" in (await cli("list", url, **state)).complaint
+    assert (await cli("list", url, MCP_TRIO_TOKEN="abc")).status == 0

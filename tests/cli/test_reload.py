@@ -80,3 +80,12 @@ async def test_a_network_server_is_replaced_and_leaves_no_orphan(app, ending):
         getattr(process, ending)()
         await eventually(gone)
         assert process.wait(20) == (0 if ending == "terminate" else -9)
+
+
+async def test_a_free_port_is_chosen_once(app):
+    async def urls():
+        return re.findall(r"listening on (\S+)\n", process.read_log())[1:]
+
+    with listening(*RUN, app, "--reload", "--listen=http://127.0.0.1:0/mcp") as process:
+        app.with_name("words.py").write_text("WORD = 'two'")
+        assert await eventually(urls) == [process.url]

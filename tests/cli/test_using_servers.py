@@ -112,3 +112,21 @@ async def test_listen_prints_each_change_at_once_until_it_is_interrupted(nursery
     process.send_signal(signal.SIGINT)
     assert await process.wait() == 130
     assert await process.stderr.receive_some() == b""
+
+
+@pytest.mark.parametrize(
+    ("url", "typed", "result"),
+    [
+        ("https://forms.example.test/1", b"y\n\n", "signed"),
+        ("https://forms.example.test/1", b"\n", "decline"),
+        ("file:///etc/motd", b"y\n\n", "decline"),
+    ],
+)
+async def test_a_link_is_opened_only_if_it_is_on_the_web_and_the_person_agrees(url, typed, result):
+    done = await cli("call", APP, "visit", f"url={url}", stdin=typed, BROWSER="echo opened %s")
+    assert (done.out, url in done.err) == (f"{result}\n", True)
+    assert (f"opened {url}" in done.err) == (result == "signed")
+
+
+async def test_a_file_of_ones_own_can_be_called_with_any_scope():
+    assert (await cli("call", APP, "erase", "--scope", "write")).out == "erased\n"
