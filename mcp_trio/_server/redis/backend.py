@@ -6,8 +6,8 @@ from contextlib import asynccontextmanager
 
 import trio
 
-from ..._nursery import open_background
-from ..._protocol.errors import INTERNAL_ERROR, RpcError
+from ..._nursery import call_soon, open_background, runs_here
+from ..._protocol.errors import INTERNAL_ERROR, RpcError, insufficient_scope
 from ..._protocol.jsonrpc import decode_message
 from ...types import Result, Task
 from ..backend import Backend, new_worker_name, worker_of
@@ -58,7 +58,7 @@ class RedisBackend(Backend):
     async def relay(self, id: str, call: Call, unknown: RpcError) -> Answer:
         if not _ID.fullmatch(id):
             raise unknown
-        worker, request = worker_of(id), call.round.request
+        worker, request, peer = worker_of(id), call.round.request, call.round.peer
         is_retry, wants_task = resumes_parked_call(request), request.method == "tasks/get"
         give_up_at = trio.current_time() + _ABSENCE_SECONDS
         while True:
@@ -75,7 +75,9 @@ class RedisBackend(Backend):
                         raise RpcError(INTERNAL_ERROR, "The worker stopped before it answered")
             if not is_retry:
                 kept = await member.link.fetch(member.backlog.key_of(id))
-                if isinstance(kept, Outcome) and kept.owner == call.round.peer.owner:
+                if isinstance(kept, Outcome) and kept.owner == peer.owner:
+                    if not kept.scopes <= (peer.principal.scopes if peer.principal else set()):
+                        raise insufficient_scope(kept.scopes)
                     return Encoded(Task, kept.task) if wants_task else Result()
             if trio.current_time() >= give_up_at:
                 message = f"The worker that had it has stopped. {unknown.message}"
@@ -89,17 +91,17 @@ class RedisBackend(Backend):
     def publish(self, change: Change) -> None:
         if not (member := self._member):
             return
-        if trio.lowlevel.in_trio_run() and trio.lowlevel.current_trio_token() is member.token:
+        if runs_here(member.token):
             member.backlog.add_change(change)
         else:
-            member.token.run_sync_soon(member.backlog.add_change, change)
+            call_soon(member.token, member.backlog.add_change, change)
 
     def check_listening(self) -> None:
         self._joined()
 
-    def keep_task(self, finished: Task, owner: Owner) -> None:
+    def keep_task(self, finished: Task, owner: Owner, scopes: frozenset[str] = frozenset()) -> None:
         if self._member:
-            self._member.backlog.keep_task(finished, owner)
+            self._member.backlog.keep_task(finished, owner, scopes)
 
     def forget_task(self, id: str) -> None:
         if self._member:

@@ -25,6 +25,7 @@ _OVERHEAD_BYTES = 256  # of the objects that hold one change
 class _Kept(NamedTuple):
     task: Task
     owner: Owner
+    scopes: frozenset[str]
     until: float
 
 
@@ -54,9 +55,9 @@ class Backlog:
         self._change_bytes += _size(changed) - (_size(superseded) if superseded else 0)
         self._wakeup.set()
 
-    def keep_task(self, task: Task, owner: Owner) -> None:
+    def keep_task(self, task: Task, owner: Owner, scopes: frozenset[str]) -> None:
         ttl = min(self._core.limits.task_result_ttl, 1e9)
-        self._kept[task.task_id] = _Kept(task, owner, trio.current_time() + ttl)
+        self._kept[task.task_id] = _Kept(task, owner, scopes, trio.current_time() + ttl)
         self._stale[task.task_id] = None
         self._wakeup.set()
 
@@ -90,7 +91,7 @@ class Backlog:
         if kept := self._kept.get(id):
             self._stored.add(id)
             ttl = kept.until - trio.current_time()
-            outcome = Outcome(kept.owner, Raw(encode(self._core.signed(kept.task))))
+            outcome = Outcome(kept.owner, Raw(encode(self._core.signed(kept.task))), kept.scopes)
             record = link.signer.sign(outcome, key, ttl)
             await link.command(b"SET", key, record, b"PX", milliseconds(ttl))
         else:

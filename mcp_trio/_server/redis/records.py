@@ -92,6 +92,8 @@ class Outcome(_Record):
 
     owner: Owner
     task: Raw
+    scopes: frozenset[str] = frozenset()
+    """Those of its tool, which every request for it needs."""
 
 
 Record: TypeAlias = Beat | Changes | Parcel | Ask | Ack | Cancel | Notify | Finish | Outcome

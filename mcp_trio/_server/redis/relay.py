@@ -14,6 +14,7 @@ import trio
 from msgspec import Raw
 
 from ..._protocol.codec import decode
+from ..._protocol.encoding import to_json
 from ..._protocol.errors import RpcError
 from ..._protocol.jsonrpc import Request, encode_error, encode_result
 from ..._protocol.limits import KIB
@@ -23,7 +24,6 @@ from ..context import Context
 from ..engine import Engine
 from ..failures import as_rpc_error
 from ..parked import resumes_parked_call
-from ..schemas import to_json
 from ..seam import Handle, Peer
 from .link import Link
 from .records import Ack, Ask, Cancel, Finish, Notify
@@ -135,6 +135,7 @@ class Answering:
         core = self._engine.core
         assert request.id is not None
         try:
+            core.tasks.find(request.name, peer)  # it checks the scopes
             result = core.tasks.answer(request, peer.owner)
             frame = encode_result(request.id, core.signed(result))
             core.check_size(frame)
