@@ -128,7 +128,7 @@ async def test_a_stream_that_has_finished_sending_still_receives(pair):
 async def test_bytes_from_outside_the_session_break_it(pair):
     server, client = pair
     socket.socket.send(server.socket, b"\x17\x03\x03\x00\x20" + b"x" * 32)
-    with pytest.raises(trio.BrokenResourceError, match="mac"):
+    with pytest.raises(trio.BrokenResourceError, match="mac|record layer failure"):
         await client.receive_some()
 
 
