@@ -76,7 +76,7 @@ async def test_the_client_asks_for_its_url_answers_pings_and_closes_with_1000():
     async with scripted(script, "/a b?key=1", headers={"Host": "example.com"}) as client:
         await client.call_tool("any")
     head, closing = seen
-    assert head.startswith("GET /a%20b?key=1 HTTP/1.1\r\nHost: example.com\r\n")
+    assert head.startswith("GET /a%20b?key=1 HTTP/1.1\r\nhost: example.com\r\n")
     assert "origin" not in head.lower()
     assert closing == (1000, "")
 
@@ -89,13 +89,14 @@ async def test_the_client_asks_for_its_url_answers_pings_and_closes_with_1000():
         (b"HTTP/1.1 200 OK\r\ncontent-length: 2\r\n\r\n[]", InvalidResponse, "200", 200),
         (b"HTTP/1.0 502 Bad\r\n\r\nuntil the end", InvalidResponse, "502", 502),
         (b"HTTP/1.1 503 No\r\n\r\n" + b"x" * 500_000, InvalidResponse, "503", 503),
-        (b"HTTP/1.1 101 OK\r\nupgrade: websocket\r\n\r\n", InvalidResponse, "not valid", None),
-        (b"HTTP/1.1 101 OK\r\nconnection: \xff\r\n\r\n", InvalidResponse, "not valid", None),
+        (b"HTTP/1.1 101 OK\r\nupgrade: websocket\r\n\r\n", InvalidResponse, "not valid", 101),
+        (b"HTTP/1.1 101 OK\r\nconnection: \xff\r\n\r\n", InvalidResponse, "not valid", 101),
         (b"HTTP/1.1 101 OK\r\nx: " + b"x" * 20_000, InvalidResponse, "max_head_bytes", None),
-        (b"HTTP/1.1 101", InvalidResponse, "ended early", None),
+        (b"HTTP/1.1 101", ConnectionLost, "middle of its reply", None),
+        (b"HTTP/1.1 503 No\r\nretry-after: 1\r\n\r\n", ConnectionLost, "unavailable", 503),
         (b"SSH-2.0-OpenSSH\r\n\r\n", InvalidResponse, "SSH", None),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 async def test_a_failed_upgrade_is_one_clear_error(reply, kind, words, status):
     async def script(raw):
@@ -129,9 +130,9 @@ async def test_a_silent_upgrade_is_bounded_by_the_requests_timeout():
 
 
 async def test_a_header_cannot_smuggle_another():
-    async with scripted(RawSocket.head, headers={"x-key": "secret\r\nevil: 1"}) as client:
-        with pytest.raises(ValueError, match="x-key") as caught:
-            await client.list_tools()
+    with pytest.raises(ValueError, match="x-key") as caught:
+        async with scripted(RawSocket.head, headers={"x-key": "secret\r\nevil: 1"}):
+            pass
     assert "secret" not in str(caught.value)
 
 
@@ -295,3 +296,39 @@ async def test_a_scope_that_cannot_be_had_is_the_servers_own_error(protected):
         await client.call_tool("erase")
     assert (caught.value.code, caught.value.data) == (-31403, {"scopes": ["write"]})
     assert text_of(await client.call_tool("hello")) == "hello"
+
+
+async def test_a_calls_own_headers_reach_the_server_and_no_other_call():
+    async def verify(token):
+        return Principal(token)
+
+    async def whoami(ctx: Context) -> str:
+        return ctx.principal.subject
+
+    server = app()
+    server.add_tool(whoami)
+    async with serving(server, WebSocket(ADDRESS, auth=verify)) as running:
+        async with connect(running.url, auth="admin") as client:
+            guest = {"Authorization": "Bearer guest"}
+            assert text_of(await client.call_tool("whoami", headers=guest)) == "guest"
+            assert text_of(await client.call_tool("whoami")) == "admin"
+            await eventually(lambda: running.statistics().connections == 1)
+
+
+@pytest.mark.parametrize("smaller", ["server", "client"])
+async def test_with_unequal_limits_a_message_over_one_costs_no_other_call(smaller):
+    limits = {smaller: Limits(max_message_bytes=10_000)}
+    server = Server("unequal", limits=limits.get("server") or Limits())
+    server.add_tool(trio.sleep_forever, name="wait")
+    server.add_tool(lambda text, times: text * times, name="repeat")
+    text, times = ("x" * 10_000, 0) if smaller == "server" else ("x", 10_000)
+    async with serving(server, ADDRESS) as running:
+        async with connect(running.url, limits=limits.get("client")) as client:
+            async with open_background() as nursery:
+                nursery.start_soon(client.call_tool, "wait")
+                await eventually(lambda: running.statistics().calls)
+                kind = ConnectionLost if smaller == "server" else InvalidResponse
+                with pytest.raises(kind, match="max_message_bytes is 10000"):
+                    await client.call_tool("repeat", {"text": text, "times": times})
+                await client.list_tools()
+                assert running.statistics().calls == 1

@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any
 import trio
 
 from .._client.link import LinkOptions
+from .._nursery import open_nursery
 from .._protocol.errors import ConnectionLost
-from .http.url import authority
+from .http.url import Origin, authority
 from .proxy import Proxy, choose_proxy, open_tunnel
 from .streams import SocketStream
 
@@ -52,12 +53,13 @@ class Dialer:
         return choose_proxy(self._proxy, host, port, secure)
 
     async def dial(
-        self, host: str, port: int, *, secure: bool, alpn: Sequence[str] = ("http/1.1",)
+        self, origin: Origin, alpn: Sequence[str] = ("http/1.1",)
     ) -> "SocketStream | TlsStream":
-        """Connect to `host`, which has no brackets. The caller's cancel scope bounds the wait.
+        """Connect to an origin. The caller's cancel scope bounds the wait.
 
         Failure is a `ConnectionLost` that names the cause, or whatever `vet` raised.
         """
+        secure, host, port = origin
         proxy = self.proxy_for(host, port, secure=secure)
         target = authority(host, port)
         try:
@@ -139,7 +141,7 @@ async def _connect_to_any(destinations: list[_Destination]) -> SocketStream:
             failed.set()
 
     try:
-        async with trio.open_nursery() as nursery:
+        async with open_nursery() as nursery:
             for destination in destinations:
                 failed = trio.Event()
                 nursery.start_soon(attempt, destination, failed)

@@ -116,13 +116,13 @@ class Child:
             pass
 
     async def _end(self, tree: ProcessTree, grace: float) -> None:
-        if self._process.returncode is None:
-            tree.include_strays()
+        tree.include_strays()
         async with open_nursery() as nursery:
             nursery.start_soon(self._discard_output)
             with trio.move_on_after(grace):
                 await self._process.wait()
             for step, patience in (tree.terminate, grace), (tree.kill, _KILL_SECONDS):
+                tree.include_strays()
                 step()
                 with trio.move_on_after(patience):
                     await self._process.wait()

@@ -91,6 +91,7 @@ else:
         pid: int
         parent: int
         group: int
+        session: int
 
     def _running_processes() -> Iterator[_Entry]:
         """Linux's table of processes, without the zombies."""
@@ -100,7 +101,7 @@ else:
             except OSError:
                 continue
             if fields and fields[0] != b"Z":
-                yield _Entry(int(pid), int(fields[1]), int(fields[2]))
+                yield _Entry(int(pid), *map(int, fields[1:4]))
 
     class ProcessTree:
         """The child's process group, and on Linux those that its descendants have made."""
@@ -108,21 +109,28 @@ else:
         START_OPTIONS: ClassVar[dict[str, Any]] = {"start_new_session": True}
 
         def __init__(self, pid: int) -> None:
-            self._root = pid
+            self._sessions = {pid}
             self._groups = {pid}
             self._has_table = sys.platform == "linux" and os.path.exists("/proc/self/stat")
 
         def include_strays(self) -> None:
-            """Note the descendants that have left the group, while their parents still show it."""
-            if self._has_table:
-                children = defaultdict(list)
-                for entry in _running_processes():
-                    children[entry.parent].append(entry)
-                pending = [self._root]
-                while pending:
-                    for entry in children.pop(pending.pop(), ()):
-                        self._groups.add(entry.group)
-                        pending.append(entry.pid)
+            """Note the groups in the child's session, and in those that its descendants began.
+
+            Only its parent shows that a session is ours, so that must still be running.
+            """
+            if not (self._has_table and self._sessions):
+                return
+            table = list(_running_processes())
+            children = defaultdict(list)
+            for entry in table:
+                children[entry.parent].append(entry)
+            pending = [entry for entry in table if entry.session in self._sessions]
+            self._sessions = set()  # the number of an empty one may be given to another
+            while pending:
+                entry = pending.pop()
+                self._sessions.add(entry.session)
+                self._groups.add(entry.group)
+                pending += children.pop(entry.pid, ())
 
         def is_alive(self) -> bool:
             self._signal(0)

@@ -109,8 +109,9 @@ def bypasses(no_proxy: str, host: str, port: int) -> bool:
         if entry == "*":
             return True
         if address:
+            entry = re.sub(r"[][]", "", entry)
             try:
-                if address in ipaddress.ip_network(re.sub(r"[][]", "", entry), strict=False):
+                if address in ipaddress.ip_network(parse_address(entry) or entry, strict=False):
                     return True
             except ValueError:
                 continue  # a name

@@ -218,3 +218,11 @@ async def test_a_listen_stream_is_reopened_after_a_restart():
                 await ask(client, "run", code="sys.exit(2)")
             with pytest.raises(ConnectionLost, match="status 2"):
                 await anext(events)
+
+
+async def test_a_grandchild_in_a_group_of_its_own_ends_after_the_child_has_died():
+    code = "sys.exit(str(subprocess.Popen(['sleep', '30'], process_group=0).pid))"
+    async with connect(Command(CHILD), limits=PATIENT) as client:
+        with pytest.raises(ConnectionLost) as caught:
+            await ask(client, "run", code=code)
+    assert not is_running(int(str(caught.value).split()[-1]))

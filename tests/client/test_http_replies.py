@@ -15,10 +15,12 @@ from mcp_trio import (
     Limits,
     RequestTimeout,
     RpcError,
+    Server,
     connect,
     start_client,
 )
 from tests.client.scripted import EVENTS_HEAD, Names, eventually, leaves_no_task, serve_tcp
+from tests.serving import serving
 
 JSON_HEAD = b"HTTP/1.1 200 OK\r\ncontent-type: application/json\r\n"
 SMALL = Limits(max_message_bytes=2000)
@@ -309,3 +311,17 @@ async def test_closing_the_client_fails_a_call_that_is_under_way(nursery, scheme
     nursery.start_soon(close_soon)
     with pytest.raises(ConnectionLost, match="closed"):
         await client.call_tool("work")
+
+
+async def test_a_wrong_path_is_told_what_the_port_serves():
+    async with serving(Server("s")) as running, connect(running.url + "/wrong") as client:
+        with pytest.raises(InvalidResponse, match="This port serves /mcp"):
+            await client.call_tool("work")
+
+
+async def test_a_call_that_shutdown_cut_off_is_a_lost_connection(scripted):
+    server = await scripted(lambda r: r.send(b"HTTP/1.1 503 X\r\nretry-after: 1\r\n\r\n"))
+    async with connect(server.url) as client:
+        with pytest.raises(ConnectionLost) as caught:
+            await client.call_tool("work")
+    assert caught.value.http_status == 503

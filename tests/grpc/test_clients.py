@@ -259,3 +259,22 @@ def test_the_tunnel_needs_neither_grpcio_nor_the_extra_and_the_typed_service_nam
     )
     assert "2026-07-28" in ran.stdout
     assert "mcp-trio[grpc-typed]" in ran.stderr.splitlines()[-1]
+
+
+async def test_a_typed_request_of_too_many_values_is_refused():
+    async with App().serving(TYPED) as url, connect(url) as client:
+        await client.call_tool("echo", {"text": "x" * 1_000_000, "more": [True] * 1000})
+        with pytest.raises(RpcError, match=r"more than 262144 fields.*grpc://.*-32700"):
+            await client.call_tool("echo", {"text": "x", "more": [True] * 140_000})
+
+
+@pytest.mark.parametrize("header", ["mcp-method", "mcp-name", "mcp-param-region"])
+async def test_a_typed_call_cannot_show_a_gateway_false_mirrored_headers(header):
+    async with App().serving(TYPED) as url, connect(url) as client:
+        with pytest.raises(RpcError, match="Header mismatch"):
+            await client.call_tool("routed", {"region": "eu"}, headers={header: "other"})
+
+
+async def test_a_header_is_trimmed_as_it_is_over_http():
+    async with App().serving(TUNNEL) as url, connect(url, headers={"x-key": " 1\r\n"}) as client:
+        assert (await client.call_tool("whoami")).structured_content["x-key"] == "1"

@@ -96,3 +96,19 @@ async def test_a_typed_reply_must_be_one_valid_message(body, text):
     async with client_of(answer(body), scheme="grpc+typed") as client:
         with pytest.raises(InvalidResponse, match=text):
             await client.call_tool("t")
+
+
+async def test_a_server_cannot_open_streams_of_its_own():
+    def open_streams(h2, id):
+        return b"".join(b"\0\0\1\1\4" + even.to_bytes(4) + b"\x88" for even in range(2, 200, 2))
+
+    async with client_of(open_streams) as client:
+        with pytest.raises(ConnectionLost, match="HTTP/2 error"):
+            await client.call_tool("t", timeout=2)
+
+
+async def test_a_typed_reply_of_too_many_values_is_refused(monkeypatch):
+    monkeypatch.setattr("mcp_trio._transports.grpc.census.MAX_FIELDS", 100)
+    async with client_of(answer(framed(b"\x12\0" * 101)), scheme="grpc+typed") as client:
+        with pytest.raises(InvalidResponse, match="more than 100 fields"):
+            await client.call_tool("t")

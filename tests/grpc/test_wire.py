@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from mcp_trio._protocol.budget import Budget
 from mcp_trio._protocol.errors import RpcError
 from mcp_trio._transports.grpc import wire
-from mcp_trio._transports.http2.channel import decode_headers
+from mcp_trio._transports.http.headers import decode_headers
 
 quick = settings(derandomize=True, max_examples=60, deadline=None, database=None)
 

@@ -157,3 +157,17 @@ def test_any_frames_leave_nothing_behind(frames):
     finally:
         logger.removeFilter(logged.append)
     assert logged == []
+
+
+async def test_the_heads_of_open_streams_count_against_the_budget():
+    app = App(max_buffered_bytes=100_000)
+    async with connected(app) as client:
+        padding = {"x-padding": "x" * 3000}  # HPACK repeats it in one byte
+        ids = [client.post("wait", headers=padding, end=False) for _ in range(100)]
+        await client.settle()
+        held = [id for id in ids if client.replies[id].reset != ErrorCodes.REFUSED_STREAM]
+        assert 20 < len(held) < 40
+        for id in held:
+            client.h2.reset_stream(id)
+        await client.settle()
+        assert app.running.statistics().buffered_bytes == 0

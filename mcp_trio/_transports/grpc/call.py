@@ -8,9 +8,10 @@ from h2.errors import ErrorCodes
 
 from ..._client.link import Interrupted
 from ..._protocol.errors import InvalidResponse, TransportError, quoted
-from ..http2.channel import Headers, Stream, decode_headers
+from ..http.headers import decode_headers
 from ..http2.client import ClientChannel
 from ..http2.frames import STREAM_WINDOW
+from ..http2.stream import Headers, Stream
 from .wire import Failure, MessageReader, Status, read_status
 
 # The statuses that credentials act on, as HTTP has them.

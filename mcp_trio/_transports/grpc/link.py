@@ -2,8 +2,7 @@
 
 import math
 from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager
-from urllib.parse import urlsplit
+from contextlib import asynccontextmanager, closing
 
 import trio
 from hpack import NeverIndexedHeaderTuple
@@ -19,11 +18,9 @@ from ..._protocol.errors import (
     quoted,
 )
 from ..._protocol.jsonrpc import Message, decode_message
-from ..._protocol.version import LIBRARY_VERSION
-from ..credentials import credentials_for
-from ..dialer import Dialer
-from ..http.url import Url
-from ..http2.client import Connections, checked_headers
+from ..http.headers import USER_AGENT, checked_headers, encode_headers
+from ..http2.client import Connections
+from ..remote import Remote
 from .call import Call
 from .wire import (
     CONTENT_TYPE,
@@ -39,6 +36,11 @@ from .wire import (
 
 # A server that is draining refuses streams, and so may the one that takes its place.
 _MAX_REFUSALS = 3
+# What a caller may not set: HTTP/2 forbids the first five.
+_RESERVED_HEADERS = (
+    *("connection", "keep-alive", "proxy-connection", "transfer-encoding", "upgrade"),
+    *("content-length", "grpc-timeout"),
+)
 
 _ERRORS: dict[Status, type[McpError]] = {
     Status.CANCELLED: ConnectionLost,
@@ -55,41 +57,27 @@ _ADVICE = {
 async def open_link(url: str, options: LinkOptions) -> AsyncIterator["TunnelLink"]:
     """A link to the server at `url`. It connects only when there is something to send."""
     kind = TunnelLink
-    if urlsplit(url.strip()).scheme.endswith("+typed"):
+    if url.partition(":")[0].lower().endswith("+typed"):
         from .typed_link import TypedLink
 
         kind = TypedLink
     async with open_nursery() as nursery:
-        link = kind(url, options, nursery)
-        try:
+        with closing(kind(url, options, nursery)) as link:
             yield link
-        finally:
-            link.close()
 
 
 class TunnelLink:
     mirrors_headers = True
 
     def __init__(self, url: str, options: LinkOptions, nursery: trio.Nursery) -> None:
-        scheme, _, rest = url.strip().partition("://")
-        secure = scheme.lower().startswith("grpcs")
-        origin, target = Url.parse(f"http{'s' * secure}://{rest}")
+        remote = Remote(url, options)
+        origin, target = remote.url
         if target != "/":
             raise ValueError(f"A gRPC address has no path, but {quoted(url)} does")
-        dialer = Dialer(options)
-        dialer.proxy_for(origin.host, origin.port, secure=secure)  # refuses a bad setting now
-        self.credentials = credentials_for(url, options)
-        self._connections = Connections(dialer, origin, nursery)
-        self._headers = {
-            b":method": b"POST",
-            b":scheme": b"https" if secure else b"http",
-            b":path": b"",
-            b":authority": origin.host_header.encode(),
-            b"user-agent": f"mcp-trio/{LIBRARY_VERSION}".encode(),
-            **checked_headers(options.headers),
-            b"content-type": CONTENT_TYPE,
-            b"te": b"trailers",
-        }
+        self.credentials = remote.credentials
+        self._connections = Connections(remote.dialer, origin, nursery)
+        self._scheme = "https" if origin.secure else "http"
+        self._headers = {"host": origin.host_header, "user-agent": USER_AGENT, **remote.headers}
 
     async def send(self, request: Outgoing) -> Exchange:
         call = await self._call(request, TUNNEL_PATH, request.headers, wrap(request.frame))
@@ -98,6 +86,14 @@ class TunnelLink:
     def close(self) -> None:
         self._connections.close()
 
+    def _head(self, path: str, metadata: Mapping[str, str]) -> list[tuple[bytes, bytes]]:
+        fields = self._headers | checked_headers(metadata)
+        fields["content-type"], fields["te"] = CONTENT_TYPE.decode(), "trailers"
+        for name in _RESERVED_HEADERS:
+            fields.pop(name, None)
+        pseudo = ((":method", "POST"), (":scheme", self._scheme), (":path", path))
+        return encode_headers((*pseudo, (":authority", fields.pop("host")), *fields.items()))
+
     async def _call(
         self, request: Outgoing, path: str, metadata: Mapping[str, str], message: bytes
     ) -> Call:
@@ -105,9 +101,7 @@ class TunnelLink:
         attempt = self.credentials.attempt("POST", request.pause_timeout)
         refusals = 0
         while True:
-            fields = self._headers | checked_headers({**await attempt.headers(), **metadata})
-            fields[b":path"] = path.encode()
-            headers = list(fields.items())
+            headers = self._head(path, {**await attempt.headers(), **metadata})
             channel = await self._connections.with_room()
             if request.deadline < math.inf:
                 timeout = format_timeout(request.deadline - trio.current_time())

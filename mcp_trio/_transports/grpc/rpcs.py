@@ -5,6 +5,7 @@ from typing import Any
 
 from ..._protocol import meta
 from ...types import JsonObject
+from .census import parse
 from .mapping import fill, read, refuse_rounded_integers
 
 try:
@@ -32,7 +33,7 @@ class Rpc:
         return _encode(self.request_type(), params)
 
     def decode_params(self, message: bytes) -> JsonObject:
-        params: JsonObject = read(self.request_type.FromString(message))
+        params: JsonObject = read(parse(self.request_type, message))
         refuse_rounded_integers(params)
         return params
 
@@ -40,7 +41,7 @@ class Rpc:
         return _encode(self.response_type(), result)
 
     def decode_result(self, message: bytes) -> JsonObject:
-        result: JsonObject = read(self.response_type.FromString(message))
+        result: JsonObject = read(parse(self.response_type, message))
         if result.setdefault("resultType", "complete") == "input_required":
             return {key: member for key, member in result.items() if member != []}
         return result

@@ -11,7 +11,7 @@ from ..._protocol.jsonrpc import Request
 from ..._server.seam import Handle, Peer
 from ...types import RequestId
 from ..guard import Guard, Head, Refusal, Response
-from ..http2.channel import encode_headers
+from ..http.headers import encode_headers
 from ..http2.requests import RequestStream
 from ..http2.server import ServerChannel
 from .wire import CONTENT_TYPE, Failure, MessageReader, Status, parse_timeout

@@ -16,6 +16,7 @@ from ..._protocol.errors import (
     quoted,
 )
 from ..._protocol.jsonrpc import Request
+from ..._protocol.mirror import check_sent_headers
 from ..._protocol.version import PROTOCOL_VERSION
 from ...types import JsonObject
 from ..guard import Head
@@ -41,11 +42,13 @@ class _TypedCall(ServerCall):
     def serve(self, message: bytes) -> None:
         try:
             params = self._read(message)
+            request = Request.build(_REQUEST_ID, self._rpc.method, params)
+            check_sent_headers(self.head.headers, request, self.engine.header_parameters(request))
         except RpcError as error:
             raise Failure.of(error, Status.INTERNAL) from None
         if self._rpc.listed:
             self._params = params
-        self.start(Request.build(_REQUEST_ID, self._rpc.method, params))
+        self.start(request)
 
     def finish(self, frame: bytes | None, error: RpcError | None = None) -> None:
         if self.ends_early(frame, error) or frame is None:

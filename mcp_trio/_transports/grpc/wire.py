@@ -147,7 +147,12 @@ def framed(message: bytes) -> bytes:
 
 def wrap(frame: bytes) -> bytes:
     """A JSON-RPC message as a framed message of the tunnel."""
-    return framed(BytesValue(value=frame).SerializeToString())
+    field, rest = bytearray(b"\n"), len(frame)  # written here, since protobuf copies it thrice
+    while rest >= 0x80:
+        field.append(rest & 0x7F | 0x80)
+        rest >>= 7
+    field.append(rest)
+    return b"".join((_PREFIX.pack(False, len(field) + len(frame)), field, frame))
 
 
 def unwrap(message: bytes) -> bytes:

@@ -7,7 +7,8 @@ nothing; after any other cancellation the connection is good only for closing.
 import h11
 import trio
 
-from ..._protocol.errors import ConnectionLost, InvalidResponse, TransportError, quoted
+from ..._nursery import open_nursery
+from ..._protocol.errors import ConnectionLost, InvalidResponse, quoted
 from ..._protocol.limits import KIB, Limits
 from ..streams import STREAM_ERRORS, EagerStream
 
@@ -15,13 +16,16 @@ from ..streams import STREAM_ERRORS, EagerStream
 _JOINED_BYTES = 64 * KIB
 _END = h11.EndOfMessage()
 
+ReplyHead = h11.Response | h11.InformationalResponse
+"""The final one, or the 101 of an upgrade that was asked for."""
+
 
 class Connection:
     """`name` starts each sentence about the peer, as in "The server example.com"."""
 
     def __init__(self, stream: EagerStream, name: str, limits: Limits) -> None:
         self.name = name
-        self._stream = stream
+        self.stream = stream
         self._max_head_bytes = limits.max_head_bytes
         self._h11 = h11.Connection(h11.CLIENT, limits.max_head_bytes)
         self._at_eof = False
@@ -43,7 +47,7 @@ class Connection:
     def may_be_reused(self) -> bool:
         return self._h11.our_state is h11.DONE and not self._at_eof
 
-    async def exchange(self, head: h11.Request, body: bytes) -> h11.Response:
+    async def exchange(self, head: h11.Request, body: bytes) -> ReplyHead:
         """Send a request, and wait for the head of its reply."""
         self.received, self.sent_any = 0, False
         send = self._h11.send
@@ -55,7 +59,7 @@ class Connection:
             pieces = [b"".join(pieces)]
         try:
             while pieces:
-                sent = self._stream.send_nowait(pieces[0])
+                sent = self.stream.send_nowait(pieces[0])
                 self.sent_any = True
                 if sent < len(pieces[0]):
                     return await self._upload([memoryview(pieces[0])[sent:], *pieces[1:]])
@@ -64,33 +68,27 @@ class Connection:
             self._h11.send_failed()  # the peer may have said why, and reading finds out
         return await self._receive_head()
 
-    async def _upload(self, pieces: list[bytes | memoryview]) -> h11.Response:
+    async def _upload(self, pieces: list[bytes | memoryview]) -> ReplyHead:
         """Send the rest of a large request, and stop if the peer refuses it before its end."""
 
         async def send_pieces() -> None:
             try:
                 while pieces:
-                    await self._stream.send_all(pieces[0])
+                    await self.stream.send_all(pieces[0])
                     del pieces[0]
             except STREAM_ERRORS:
                 pass
 
-        outcome: h11.Response | TransportError
-        async with trio.open_nursery() as nursery:
+        async with open_nursery() as nursery:
             nursery.start_soon(send_pieces)
-            try:
-                outcome = await self._receive_head()
-            except TransportError as error:
-                outcome = error
-            if isinstance(outcome, TransportError) or outcome.status_code >= 300:
+            head = await self._receive_head()
+            if head.status_code >= 300:
                 nursery.cancel_scope.cancel()
         if pieces:
             self._h11.send_failed()
-        if isinstance(outcome, TransportError):
-            raise outcome
-        return outcome
+        return head
 
-    async def _receive_head(self) -> h11.Response:
+    async def _receive_head(self) -> ReplyHead:
         await self._fill()
         while True:
             event = self._next_event()
@@ -98,6 +96,8 @@ class Connection:
             if self.received > limit and self.received - len(self.unread) > limit:
                 raise self._head_too_large()
             if type(event) is h11.Response:
+                return event
+            if type(event) is h11.InformationalResponse and event.status_code == 101:
                 return event
             if event is h11.NEED_DATA:
                 await self._fill()
@@ -119,12 +119,12 @@ class Connection:
         """
         machine = self._h11
         try:
-            if (data := self._stream.receive_nowait()) is not None:
+            if (data := self.stream.receive_nowait()) is not None:
                 machine.receive_data(data)
             while self.in_body:
                 if machine.next_event() is h11.NEED_DATA:
                     return False
-            if data and self._stream.receive_nowait() is not None:
+            if data and self.stream.receive_nowait() is not None:
                 return False
             machine.start_next_cycle()
         except (h11.ProtocolError, *STREAM_ERRORS):
@@ -132,11 +132,11 @@ class Connection:
         return machine.trailing_data == (b"", False)
 
     def close(self) -> None:
-        self._stream.close()
+        self.stream.close()
 
     async def _fill(self) -> None:
         try:
-            data = await self._stream.receive_some()
+            data = await self.stream.receive_some()
         except trio.ClosedResourceError:
             raise ConnectionLost("The client was closed") from None
         except trio.BrokenResourceError as error:

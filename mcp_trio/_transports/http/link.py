@@ -8,8 +8,8 @@ from urllib.parse import urljoin
 from ..._client.link import Diagnostics, LinkOptions, Outgoing
 from ..._protocol.errors import ConnectionLost, InvalidResponse, TransportError, quoted
 from ..._protocol.jsonrpc import Message
-from ..credentials import PauseTimeout, credentials_for
-from ..dialer import Dialer
+from ..credentials import PauseTimeout
+from ..remote import Remote
 from .pool import Pool, Response
 from .replies import Reply
 from .url import Url
@@ -37,14 +37,12 @@ class HttpLink:
     mirrors_headers = True
 
     def __init__(self, url: str, options: LinkOptions) -> None:
-        self._url = Url.parse(url)
-        self._headers = _USUAL_HEADERS | dict(options.headers)
+        remote = Remote(url, options)
+        self.credentials = remote.credentials
+        self._url = remote.url
+        self._headers = _USUAL_HEADERS | remote.headers
         self._max_bytes = options.limits.max_message_bytes
-        self.credentials = credentials_for(url, options)
-        secure, host, port = self._url.origin
-        dialer = Dialer(options)
-        dialer.proxy_for(host, port, secure=secure)  # a bad setting is refused now, not later
-        self._pool = Pool(dialer, self._url.origin)
+        self._pool = Pool(remote.dialer, remote.url.origin)
 
     async def send(self, request: Outgoing) -> "HttpExchange":
         response = await self.request(
@@ -71,7 +69,7 @@ class HttpLink:
         attempt = self.credentials.attempt(method, pause)
         url, redirects = self._url, 0
         while True:
-            fields = {**self._headers, **await attempt.headers(), **headers}
+            fields = {**self._headers, **await attempt.headers(str(url)), **headers}
             response = await self._pool.request(
                 method, url.target, fields, body, repeatable=repeatable
             )

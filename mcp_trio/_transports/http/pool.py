@@ -13,10 +13,11 @@ import h11
 import trio
 
 from ..._protocol.budget import Accumulator, Budget
-from ..._protocol.errors import ConnectionLost, InvalidResponse, quoted
-from ..._protocol.version import LIBRARY_VERSION
+from ..._protocol.errors import ConnectionLost, InvalidResponse
 from ..dialer import Dialer
-from .connection import Connection
+from ..streams import EagerStream
+from .connection import Connection, ReplyHead
+from .headers import USER_AGENT, checked_headers, decode_headers
 from .url import Origin, Url
 
 # Node and uvicorn close an idle connection after 5 s, and a call that crossed the close is lost.
@@ -32,15 +33,11 @@ class Response:
 
     __slots__ = ("_connection", "_pool", "headers", "status")
 
-    def __init__(self, pool: "Pool", connection: Connection, head: h11.Response) -> None:
+    def __init__(self, pool: "Pool", connection: Connection, head: ReplyHead) -> None:
         self._pool = pool
         self._connection: Connection | None = connection
         self.status = head.status_code
-        self.headers: dict[str, str] = {}
-        """Names in lower case. The values of a repeated one are joined by commas."""
-        for raw_name, raw_value in head.headers.raw_items():
-            name, value = raw_name.decode().lower(), raw_value.decode("latin-1")
-            self.headers[name] = f"{self.headers[name]}, {value}" if name in self.headers else value
+        self.headers = decode_headers(head.headers.raw_items())
 
     @property
     def media_type(self) -> str:
@@ -63,6 +60,13 @@ class Response:
         if connection := self._connection:
             self._connection = None
             self._pool._keep(connection)
+
+    def detach(self) -> tuple[EagerStream, bytes]:
+        """After a 101, the stream and what has been read of it. The caller must close it."""
+        connection, self._connection = self._connection, None
+        assert connection
+        self._pool._open.discard(connection)
+        return connection.stream, connection.unread
 
 
 class Body:
@@ -95,10 +99,7 @@ class Pool:
     def __init__(self, dialer: Dialer, origin: Origin) -> None:
         self._dialer = dialer
         self._origin = origin
-        self._usual_headers = {
-            "host": origin.host_header,
-            "user-agent": f"mcp-trio/{LIBRARY_VERSION}",
-        }
+        self._usual_headers = {"host": origin.host_header, "user-agent": USER_AGENT}
         self._open: set[Connection] = set()
         self._idle: deque[Connection] = deque()
         self._dialing: set[trio.CancelScope] = set()
@@ -143,23 +144,19 @@ class Pool:
             self._open.pop().close()
 
     def _head(self, method: str, target: str, headers: Mapping[str, str], size: int) -> h11.Request:
-        fields = self._usual_headers | {name.lower(): value for name, value in headers.items()}
+        fields = self._usual_headers | checked_headers(headers)
         for name in _FRAMING_HEADERS:
             fields.pop(name, None)
         if size or method == "POST":
             fields["content-length"] = str(size)
-        try:
-            return h11.Request(method=method, target=target, headers=_trimmed(fields))
-        except (h11.LocalProtocolError, UnicodeError, TypeError):
-            raise _bad_header(fields) from None  # h11 would quote the value, which may be secret
+        return h11.Request(method=method, target=target, headers=list(fields.items()))
 
     async def _dial(self) -> Connection:
-        secure, host, port = self._origin
         if not self._closed:
             with trio.CancelScope() as scope:
                 self._dialing.add(scope)
                 try:
-                    stream = await self._dialer.dial(host, port, secure=secure)
+                    stream = await self._dialer.dial(self._origin)
                 finally:
                     self._dialing.remove(scope)
                 if not scope.cancel_called:
@@ -196,22 +193,6 @@ class Pool:
     def _discard(self, connection: Connection) -> None:
         self._open.discard(connection)
         connection.close()
-
-
-def _trimmed(fields: Mapping[str, str]) -> list[tuple[str, str]]:
-    return [(name, str.strip(value)) for name, value in fields.items()]
-
-
-def _bad_header(fields: Mapping[str, str]) -> ValueError:
-    for name, value in fields.items():
-        try:
-            h11.Response(status_code=200, headers=_trimmed({name: value}))
-        except (h11.LocalProtocolError, UnicodeError, TypeError):
-            return ValueError(
-                f"The header {quoted(name)} cannot be sent: its name must be a token, and its "
-                "value a string of ASCII on one line"
-            )
-    return ValueError("The request's method or path cannot be sent")
 
 
 class Fetched(NamedTuple):

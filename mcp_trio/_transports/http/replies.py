@@ -2,14 +2,20 @@
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 
-from ..._protocol.codec import BYTE_ORDER_MARK, DECODE_ERRORS
-from ..._protocol.errors import InvalidResponse, quoted
+import trio
+
+from ..._protocol.codec import BYTE_ORDER_MARK, DECODE_ERRORS, decode
+from ..._protocol.errors import ConnectionLost, InvalidResponse, TransportError, quoted
 from ..._protocol.jsonrpc import Message, decode_message
+from ..._protocol.limits import KIB
 from ..._protocol.sse import Event, EventParser
 from .pool import Body, Response
 
 _SHOWN_CHARACTERS = 100
+# The body of a refusal only adds to an error's text, so it gets little room and time.
+_EXCUSE_BYTES, _EXCUSE_SECONDS = 16 * KIB, 0.25
 _ADVICE = {
     401: "The server wants credentials that it accepts: see auth=",
     403: "The server forbids this client: see auth=",
@@ -52,7 +58,8 @@ class Reply:
             frame = await self._body.read()
             self._body_is_read = True
             return self._decode(frame)
-        raise self.not_json_rpc()
+        raise_if_unavailable(self.response)
+        raise self.not_json_rpc(await excuse(self.response) if self.response.status == 404 else "")
 
     def not_json_rpc(self, cause: str = "") -> InvalidResponse:
         status, headers = self.response.status, self.response.headers
@@ -61,10 +68,11 @@ class Reply:
         if 300 <= status < 400:
             location = quoted(headers.get("location", "").partition("?")[0])
             cause = f"It redirects to {location}; only a 307 or 308 within the origin is followed"
-        advice = _ADVICE.get(status, cause)
-        if status in (401, 403) and "www-authenticate" in headers:
-            advice += f". It says {quoted(headers['www-authenticate'], 500)}"
-        return InvalidResponse(f"{text}. {advice}" if advice else text, http_status=status)
+        if status in (401, 403):
+            challenge = headers.get("www-authenticate", "")
+            cause = challenge and f"It says {quoted(challenge, 500)}"
+        sentences = filter(None, (_ADVICE.get(status), text, cause))
+        return InvalidResponse(". ".join(sentences), http_status=status)
 
     def _decode(self, frame: bytes) -> Message:
         try:
@@ -74,3 +82,23 @@ class Reply:
         if message.method is None and not message.result and not message.error:
             raise self.not_json_rpc("It has no method, result or error")
         return message
+
+
+def raise_if_unavailable(response: Response) -> None:
+    """A server that is shutting down says so with a status, where others close a connection."""
+    if response.status == 503 and "retry-after" in response.headers:
+        raise ConnectionLost("The server is unavailable for now (status 503)", http_status=503)
+
+
+async def excuse(response: Response) -> str:
+    """A sentence with the reason in a refusal's body, if it has one: plain, OAuth or JSON-RPC."""
+    unreadable = (TransportError, *DECODE_ERRORS, AttributeError, KeyError, TypeError)
+    with suppress(*unreadable), trio.move_on_after(_EXCUSE_SECONDS):
+        body = await Body(response, _EXCUSE_BYTES).read()
+        if response.media_type == "text/plain":
+            reason = body.decode().strip()
+        else:
+            error = decode(body)
+            reason = error.get("error_description") or error["error"]["message"]
+        return f"It says {quoted(reason)}"
+    return ""

@@ -5,12 +5,11 @@ takes no new streams, and closes when those that it has are over.
 """
 
 import math
-import re
-from collections.abc import Mapping
 
 import trio
 from h2.errors import ErrorCodes
 
+from ..._nursery import open_nursery
 from ..._protocol.budget import Budget
 from ..._protocol.errors import ConnectionLost, quoted
 from ..._protocol.limits import Limits
@@ -18,41 +17,14 @@ from ..dialer import Dialer
 from ..http.url import Origin
 from ..outbox import Outbox
 from ..streams import STREAM_ERRORS, EagerStream
-from .channel import Channel, Stream
+from .channel import Channel
 from .frames import SPARE_FRAMES
+from .stream import Stream
 
 # Servers take many resets for an attack and drop the connection, with all the calls on it.
 _MAX_RESETS = SPARE_FRAMES // 2
 # For the last frames of a connection to be written, or read.
 _FAREWELL_SECONDS = 1
-
-_NAME = re.compile(r"[!#$%&'*+\-.^_`|~0-9a-z]+")
-_VALUE = re.compile(r"([!-~]([\t -~]*[!-~])?)?")
-_CONNECTION_HEADERS = frozenset(
-    {
-        "connection",
-        "content-length",
-        "keep-alive",
-        "proxy-connection",
-        "transfer-encoding",
-        "upgrade",
-    }
-)
-
-
-def checked_headers(headers: Mapping[str, str]) -> dict[bytes, bytes]:
-    """A caller's headers as HTTP/2 spells them. One that cannot be sent raises `ValueError`."""
-    checked = {}
-    for given, value in headers.items():
-        name = given.lower()
-        if not (_NAME.fullmatch(name) and isinstance(value, str) and _VALUE.fullmatch(value)):
-            raise ValueError(
-                f"The header {quoted(name)} cannot be sent: its name must be a token, and its "
-                "value a string of ASCII with no line break and no space at either end"
-            )
-        if name not in _CONNECTION_HEADERS:
-            checked[b":authority" if name == "host" else name.encode()] = value.encode()
-    return checked
 
 
 class ClientChannel(Channel):
@@ -105,7 +77,7 @@ class ClientChannel(Channel):
         """Read until the connection ends. It never pauses, so the two sides cannot deadlock."""
         try:
             with self._reading:
-                async with trio.open_nursery() as nursery:
+                async with open_nursery() as nursery:
                     nursery.start_soon(self.keep_time)
                     await self._read()
             self.close("it takes no more data", None)
@@ -181,8 +153,7 @@ class Connections:
         return None
 
     async def _dial(self) -> ClientChannel:
-        secure, host, port = self._origin
-        stream = await self._dialer.dial(host, port, secure=secure, alpn=("h2",))
+        stream = await self._dialer.dial(self._origin, ("h2",))
         if self._closed:
             stream.close()
             raise ConnectionLost("The client was closed")
@@ -197,7 +168,7 @@ class Connections:
         if not usable:
             raise ConnectionLost(
                 f"Cannot start HTTP/2 with {self._origin.host_header}: {channel.failure}. "
-                f"Check that it serves gRPC {'with' if secure else 'without'} TLS"
+                f"Check that it serves gRPC {'with' if self._origin.secure else 'without'} TLS"
             )
         return channel
 

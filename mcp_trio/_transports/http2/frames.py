@@ -81,7 +81,7 @@ class Screen:
     def sent_data_frame(self) -> None:
         self._allowance += _FRAMES_PER_DATA_FRAME
 
-    def feed(self, data: bytes, now: float) -> bytes:
+    def feed(self, data: bytes, now: float) -> bytes | memoryview:
         """The bytes that h2 may have now. Raises `Violation`."""
         if self._partial:
             self._partial += data
@@ -113,7 +113,8 @@ class Screen:
                 start = end
             position = end
         self._partial = bytearray(data[position:])
-        return b"".join([*passed, data[start:position]])
+        last = memoryview(data)[start:position]
+        return b"".join([*passed, last]) if passed else last
 
     def _count(self, kind: int, flags: int, length: int) -> None:
         if kind in (_HEADERS, _CONTINUATION):

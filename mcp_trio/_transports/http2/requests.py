@@ -14,7 +14,8 @@ from h2.errors import ErrorCodes
 from ..._protocol.budget import Accumulator
 from ..guard import Head, Headers, Response
 from ..http.exchange import Exchange, Router
-from .channel import Stream, encode_headers
+from ..http.headers import encode_headers
+from .stream import Stream
 
 if TYPE_CHECKING:
     from .server import ServerChannel
@@ -28,6 +29,8 @@ class RequestStream(Stream):
     def __init__(self, channel: ServerChannel, id: int, head: Head) -> None:
         super().__init__(channel, id)
         self.head = head
+        self._head_bytes = sum(map(len, (head.path, *head.headers, *head.headers.values())))
+        channel.hold(self._head_bytes)  # HPACK can repeat a whole head in a few bytes
         self._verifying: trio.CancelScope | None = None
         self._early: Accumulator | None = None
 
@@ -62,6 +65,7 @@ class RequestStream(Stream):
             self.end_of_body()
 
     def on_closed(self, error_code: int | None) -> None:
+        self.channel.hold(-self._head_bytes)
         if self._verifying and self._early:
             self._verifying.cancel()
             self._early.clear()

@@ -13,11 +13,14 @@ import trio
 from h2.errors import ErrorCodes
 
 from ..._nursery import open_background
+from ..._protocol.budget import SMALL_MESSAGE_BYTES
 from ..._protocol.errors import INVALID_REQUEST, over_limit
 from ..connection import LAST_CALL_SECONDS, Connection
 from ..guard import Head, Response, refusal
-from .channel import Channel, Headers, decode_headers
+from ..http.headers import decode_headers
+from .channel import Channel
 from .requests import HttpStream, RequestStream
+from .stream import Headers
 
 if TYPE_CHECKING:
     from ..site import Site
@@ -116,10 +119,8 @@ class ServerChannel(Channel):
 
     def _is_full(self) -> bool:
         # Reading cannot pause for a peer that withholds its window, since the window is read too.
-        withholds = self.blocked_bytes > self.limits.max_unsent_bytes
-        return len(self.streams) >= self.limits.max_in_flight or (
-            withholds and self.budget.used > self.budget.limit
-        )
+        over_budget = self.budget.used > self.budget.limit and self.held_bytes > SMALL_MESSAGE_BYTES
+        return over_budget or len(self.streams) >= self.limits.max_in_flight
 
     def _is_too_late(self, head: Head) -> bool:
         """Health checks are answered to the end, since that is how a balancer hears of it."""

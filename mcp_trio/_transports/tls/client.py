@@ -62,8 +62,7 @@ async def connect_tls(
     host = host.removesuffix(".")
     session: Session
     if isinstance(tls, ssl.SSLContext):
-        tls.set_alpn_protocols(alpn)
-        session = StdlibSession(stream, tls, host)
+        session = StdlibSession(stream, tls, alpn, host)
     else:
         session = connection = SSL.Connection(tls._context, stream.socket)
         connection.set_connect_state()

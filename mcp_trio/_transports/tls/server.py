@@ -120,8 +120,7 @@ async def accept_tls(
     """
     session: Session
     if isinstance(tls, ssl.SSLContext):
-        tls.set_alpn_protocols(alpn)
-        session = StdlibSession(stream, tls)
+        session = StdlibSession(stream, tls, alpn)
     else:
         session = connection = SSL.Connection(tls._current_context(), stream.socket)
         connection.set_accept_state()

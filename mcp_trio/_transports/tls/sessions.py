@@ -5,6 +5,7 @@ OpenSSL works on the socket's descriptor itself, so no ciphertext passes through
 
 import os
 import ssl
+from collections.abc import Sequence
 from typing import Protocol
 
 import trio
@@ -40,8 +41,14 @@ class StdlibSession:
     """An `SSLSocket` under the names that pyOpenSSL uses."""
 
     def __init__(
-        self, stream: SocketStream, context: ssl.SSLContext, server_name: str | None = None
+        self,
+        stream: SocketStream,
+        context: ssl.SSLContext,
+        alpn: Sequence[str],
+        server_name: str | None = None,
     ) -> None:
+        self._alpn = alpn
+        context.set_alpn_protocols(alpn)
         # Wrapping takes the descriptor from the plain socket, so the stream must close this one.
         try:
             self.socket = stream.socket = context.wrap_socket(
@@ -56,6 +63,8 @@ class StdlibSession:
         self._unwrapped = False  # after which the socket would carry plain text
 
     def do_handshake(self) -> None:
+        # A server reads the context's list only now, and another port may have set its own since.
+        self.socket.context.set_alpn_protocols(self._alpn)
         self.socket.do_handshake()
 
     def pending(self) -> int:

@@ -8,22 +8,27 @@ from trio_websocket import WebSocketConnection, wrap_server_stream
 from wsproto.frame_protocol import CloseReason
 
 from ..._nursery import open_background
-from ..._protocol.errors import quoted
+from ..._protocol.errors import RpcError, over_limit, quoted
+from ..._protocol.jsonrpc import encode_error, peek_id
 from ..._server.engine import Engine
 from ..._server.seam import Peer
+from ...types import RequestId
 from ..connection import Connection
 from ..endpoints import WebSocket
 from ..guard import Guard, Head, refusal
 from ..multiplexed import MultiplexedPeer
 from .meter import Ending
-from .wire import SETTINGS, SUBPROTOCOL, Wire
+from .upgrade import (
+    LIMIT_HEADER,
+    OVER_CLIENT_LIMIT,
+    SUBPROTOCOL,
+    listed,
+    stand_in_request,
+    stated_limit,
+)
+from .wire import SETTINGS, Wire
 
 _KEY = re.compile(r"[A-Za-z0-9+/]{22}==")
-# trio-websocket must parse a request itself. It gets this one, in place of the one we checked.
-_CHECKED_REQUEST = (
-    "GET / HTTP/1.1\r\nHost: localhost\r\nUpgrade: websocket\r\nConnection: upgrade\r\n"
-    "Sec-WebSocket-Version: 13\r\nSec-WebSocket-Protocol: {}\r\nSec-WebSocket-Key: {}\r\n\r\n"
-)
 
 
 class WebSocketService:
@@ -44,18 +49,18 @@ class WebSocketService:
         caller = self._guard.recall(head) or await self._guard.admit(head)
         if self._engine.draining:
             raise refusal(503, "The server is shutting down", ("retry-after", "1"))
-        wire = _ServerWire(connection, key, unread)
+        wire = _ServerWire(connection, key, unread, stated_limit(head.headers))
         await self._upgrade(connection, caller, wire)
         connection.mark_idle()
         if wire.ending:
             await connection.linger()
 
-    async def _upgrade(self, connection: Connection, caller: Peer, wire: "_ServerWire") -> None:
+    async def _upgrade(self, connection: Connection, caller: Peer, wire: Wire) -> None:
         """Apart from `serve`, so that half of a message is not kept while that lingers."""
         async with open_background() as reader:
             request = await wrap_server_stream(reader, wire, **SETTINGS)
-            websocket = await request.accept(subprotocol=SUBPROTOCOL)
-            wire.accepted.set()
+            limit = (LIMIT_HEADER.encode(), str(wire.limits.max_message_bytes).encode())
+            websocket = await request.accept(subprotocol=SUBPROTOCOL, extra_headers=[limit])
             await self._converse(connection, caller, wire, websocket)
 
     async def _converse(
@@ -93,36 +98,35 @@ class WebSocketService:
 
 
 class _ServerWire(Wire):
-    def __init__(self, connection: Connection, key: str, unread: bytes) -> None:
-        engine = connection.engine
-        super().__init__(connection.stream, connection.outbox, engine.limits, engine.budget, False)
-        self.unread = unread
-        self.accepted = trio.Event()
-        self._request = _CHECKED_REQUEST.format(SUBPROTOCOL, key).encode()
+    def __init__(self, connection: Connection, key: str, unread: bytes, max_bytes: float) -> None:
+        engine, stream, outbox = connection.engine, connection.stream, connection.outbox
+        super().__init__(stream, unread, outbox, engine.limits, engine.budget, client_side=False)
+        self.stand_in = stand_in_request(key)
+        self._max_bytes = max_bytes
 
-    async def receive_handshake(self) -> bytes | None:
-        request, self._request = self._request, b""
-        if not request:
-            await self.accepted.wait()  # a frame that came any sooner would be lost
-            self.upgraded = True
-        return request or None
+    def send(self, frame: bytes, more: bool = False) -> None:
+        if len(frame) > self._max_bytes and (id := _answered_id(frame)) is not None:
+            error = over_limit("The reply is too large", "max_message_bytes", self._max_bytes)
+            frame = encode_error(id, RpcError(error.code, error.message, OVER_CLIENT_LIMIT))
+        super().send(frame, more)
+
+
+def _answered_id(frame: bytes) -> RequestId | None:
+    """The id of a response. A question to an older client has an id too, and answers nothing."""
+    return None if b'"method"' in frame[:64] else peek_id(frame[:512], b"")
 
 
 def _check_upgrade(headers: dict[str, str]) -> str:
     """Return the request's key, or refuse it."""
-
-    def listed(name: str) -> list[str]:
-        return [item.strip() for item in headers.get(name, "").split(",")]
-
-    if "websocket" not in map(str.lower, listed("upgrade")):
+    if "websocket" not in listed(headers.get("upgrade", "").lower()):
         text = "This is a WebSocket endpoint: use a ws:// or wss:// URL"
         raise refusal(426, text, ("upgrade", "websocket"))
-    if "upgrade" not in map(str.lower, listed("connection")):
+    if "upgrade" not in listed(headers.get("connection", "").lower()):
         raise refusal(400, "A WebSocket needs the header Connection: Upgrade")
-    if listed("sec-websocket-version") != ["13"]:
+    if headers.get("sec-websocket-version") != "13":
         raise refusal(426, "Sec-WebSocket-Version must be 13", ("sec-websocket-version", "13"))
     if not _KEY.fullmatch(key := headers.get("sec-websocket-key", "").strip()):
         raise refusal(400, "Sec-WebSocket-Key must be 16 bytes in base64")
-    if SUBPROTOCOL not in listed("sec-websocket-protocol"):
+    if SUBPROTOCOL not in listed(headers.get("sec-websocket-protocol", "")):
         raise refusal(400, f"Offer the subprotocol {SUBPROTOCOL} in Sec-WebSocket-Protocol")
     return key

@@ -1,28 +1,26 @@
 """One WebSocket connection, on either side: the stream that trio-websocket reads, and our output.
 
-trio-websocket does the handshake, parses frames, and answers pings and closes. It is never shown a
+trio-websocket parses frames, and answers pings and closes. It is never shown a
 frame that is over a limit, which it does not survive, and it never waits for the peer: all that it
 writes goes whole into the outbox. Our own frames go there directly, because `send` cannot wait.
 """
 
 import itertools
 import math
+import os
 import sys
-from abc import abstractmethod
 from collections.abc import Awaitable, Callable
 from typing import TypedDict
 
 import trio
 from trio_websocket import ConnectionClosed, WebSocketConnection
-from wsproto.frame_protocol import CloseReason, FrameProtocol, Opcode
+from wsproto.frame_protocol import CloseReason, FrameProtocol, Opcode, XorMaskerSimple
 
 from ..._protocol.budget import Budget
 from ..._protocol.errors import over_limit
 from ..._protocol.limits import Limits
 from ..outbox import Outbox
 from .meter import Ending, Meter
-
-SUBPROTOCOL = "mcp"
 
 # More messages than this at a time would save few writes, and keep the peer waiting.
 _MAX_BATCH = 8
@@ -39,21 +37,30 @@ SETTINGS = _Settings(message_queue_size=0, max_message_size=sys.maxsize)
 
 
 class Wire(trio.abc.Stream):
-    """An `Output`. A subclass supplies the handshake, and sets `upgraded` when it is over."""
+    """An `Output`. A subclass sets `stand_in`, the peer's side of trio-websocket's handshake."""
 
     def __init__(
-        self, stream: trio.abc.Stream, outbox: Outbox, limits: Limits, budget: Budget, client: bool
+        self,
+        stream: trio.abc.Stream,
+        unread: bytes,
+        outbox: Outbox,
+        limits: Limits,
+        budget: Budget,
+        *,
+        client_side: bool,
     ) -> None:
         self.stream = stream
         self.outbox = outbox
         self.limits = limits
-        self.upgraded = False
-        self.unread = b""
+        self.stand_in = b""
+        self._shaken = trio.Event()
+        self._unread = unread
+        self._client_side = client_side
         self.reading = trio.CancelScope()
         self.ending: Ending | None = None
         """Set if it was we who closed."""
         self._meter = Meter(limits.max_message_bytes, budget, self.close)
-        self._encoder = FrameProtocol(client, [])
+        self._encoder = FrameProtocol(client_side, [])
         self._sent_close = False
         self._message_deadline = math.inf
 
@@ -65,7 +72,9 @@ class Wire(trio.abc.Stream):
         await self.outbox.drained()
 
     def send(self, frame: bytes, more: bool = False) -> None:
-        self._write(self._encoder.send_data(frame.decode(errors="replace")), more)
+        if not self._sent_close:
+            write = self.outbox.send_soon if more else self.outbox.send
+            write(*_text_frame(frame, masked=self._client_side))
 
     def close(self, ending: Ending) -> None:
         """Send the last frame, after those that are queued, and stop reading."""
@@ -107,23 +116,26 @@ class Wire(trio.abc.Stream):
         except ConnectionClosed:
             await deliver(batch)
 
-    @abstractmethod
-    async def receive_handshake(self) -> bytes | None:
-        """The next part of the peer's side of the handshake, or `None` if there is no more."""
+    def on_handshake(self, data: bytes) -> None:
+        """Take trio-websocket's side of the handshake."""
+        self.outbox.send(data)
 
     async def receive_some(self, max_bytes: int | None = None) -> bytes:
-        if not self.upgraded and (part := await self.receive_handshake()) is not None:
-            return part
+        if stand_in := self.stand_in:
+            self.stand_in = b""
+            return stand_in
+        if not self._shaken.is_set():
+            await self._shaken.wait()  # a frame that came any sooner would be lost
         meter, data = self._meter, b""
         if not meter.fault:
-            if self.unread:
+            if self._unread:
                 await trio.lowlevel.checkpoint()
-            arrived = self.unread or await self._listen()
+            arrived = self._unread or await self._listen()
             if self.reading.cancel_called:
                 return b""
             before = meter.messages
             data = meter.admit(arrived)
-            self.unread = arrived[len(data) :]
+            self._unread = arrived[len(data) :]
             # Pongs must not keep half of a large message in the budget for ever.
             if not meter.held_bytes or meter.messages != before:
                 self._message_deadline = math.inf
@@ -134,7 +146,10 @@ class Wire(trio.abc.Stream):
         return data
 
     async def send_all(self, data: bytes | bytearray | memoryview) -> None:
-        if not (self.backed_up and data[:1] == _PONG):  # a flood of pings must not fill memory
+        if not self._shaken.is_set():
+            self.on_handshake(bytes(data))
+            self._shaken.set()
+        elif not (self.backed_up and data[:1] == _PONG):  # a flood of pings must not fill memory
             self._write(data)
 
     async def wait_send_all_might_not_block(self) -> None:
@@ -162,7 +177,22 @@ class Wire(trio.abc.Stream):
         self.close(Ending(CloseReason.GOING_AWAY, error.message))
         return b""
 
-    def _write(self, data: bytes | bytearray | memoryview, more: bool = False) -> None:
+    def _write(self, control_frame: bytes | bytearray | memoryview) -> None:
         if not self._sent_close:
-            self._sent_close = data[:1] == _CLOSE
-            (self.outbox.send_soon if more else self.outbox.send)(bytes(data))
+            self._sent_close = control_frame[:1] == _CLOSE
+            self.outbox.send(bytes(control_frame))
+
+
+def _text_frame(message: bytes, *, masked: bool) -> tuple[bytes, bytes]:
+    """A frame's header and payload. wsproto takes only a `str`, and would copy it five times."""
+    if not message.isascii():  # bytes that are not UTF-8 would cost the whole connection
+        message = message.decode(errors="replace").encode()
+    size = len(message)
+    code, width = (size, 0) if size < 126 else (126, 2) if size < 2**16 else (127, 8)
+    header = bytes([0x80 | Opcode.TEXT, masked << 7 | code])
+    if width:
+        header += size.to_bytes(width)
+    if not masked:
+        return header, message
+    key = os.urandom(4)
+    return header + key, bytes(XorMaskerSimple(key).process(message))  # type: ignore[arg-type]
