@@ -14,6 +14,7 @@ from ..types import JsonObject
 from . import meta
 from .codec import DECODE_ERRORS, decode, encode
 from .errors import HEADER_MISMATCH, RpcError, quoted, unsupported_version
+from .json_schema import SCHEMA_MAPS
 from .jsonrpc import TARGET_PARAMETER, Request
 from .version import PROTOCOL_VERSION
 
@@ -25,11 +26,8 @@ _NUMBER = re.compile(r"-?[0-9]{1,30}(\.[0-9]{1,30})?")
 _WRAPPED = re.compile(r"=\?base64\?(.*)\?=")
 # A header value that stands for itself.
 _is_literal = re.compile(rf"(?!{_WRAPPED.pattern}\Z)[\t -~]*").fullmatch
-# Keywords whose values are data, or maps from names that the author chose to schemas.
+# Keywords whose values are data, and hold no schema.
 _DATA_KEYWORDS = frozenset({"const", "default", "enum", "examples"})
-_SCHEMA_MAPS = frozenset(
-    {"properties", "patternProperties", "dependentSchemas", "$defs", "definitions"}
-)
 
 
 class HeaderParameter(NamedTuple):
@@ -82,7 +80,7 @@ def _annotated_schemas(root: JsonObject) -> Iterator[tuple[tuple[str, ...] | Non
             for keyword, value in node.items():
                 if keyword == "properties" and path is not None and isinstance(value, dict):
                     pending += [((*path, key), child) for key, child in value.items()]
-                elif keyword in _SCHEMA_MAPS and isinstance(value, dict):
+                elif keyword in SCHEMA_MAPS and isinstance(value, dict):
                     pending.append((None, list(value.values())))
                 elif keyword not in _DATA_KEYWORDS:
                     pending.append((None, value))
