@@ -1,7 +1,8 @@
-"""Nurseries that put no exception group around a single error."""
+"""Nurseries that put no exception group around a single error, and ways into their event loop."""
 
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
+from typing import Any
 
 import trio
 
@@ -13,9 +14,11 @@ async def open_nursery() -> AsyncIterator[trio.Nursery]:
         async with trio.open_nursery() as nursery:
             yield nursery
     except BaseExceptionGroup as group:
-        if len(group.exceptions) > 1:
+        # A cancelled scope stays cancelled, so nothing is lost when a failure takes its place.
+        failures = [error for error in group.exceptions if not _is_cancellation(error)]
+        if len(failures) > 1:
             raise
-        error = group.exceptions[0]
+        error = failures[0] if failures else group.exceptions[0]
     else:
         return
     context = error.__context__
@@ -31,3 +34,24 @@ async def open_background() -> AsyncIterator[trio.Nursery]:
     async with open_nursery() as nursery:
         yield nursery
         nursery.cancel_scope.cancel()
+
+
+def require_trio() -> None:
+    if not trio.lowlevel.in_trio_task():
+        raise RuntimeError("mcp_trio runs on Trio: use trio.run, or from asyncio mcp_trio.portal")
+
+
+def runs_here(token: trio.lowlevel.TrioToken) -> bool:
+    return trio.lowlevel.in_trio_run() and trio.lowlevel.current_trio_token() is token
+
+
+def call_soon(token: trio.lowlevel.TrioToken, function: Callable[..., object], *args: Any) -> None:
+    """From any thread, have an event loop call a function, unless that loop has ended."""
+    with suppress(trio.RunFinishedError):
+        token.run_sync_soon(function, *args)
+
+
+def _is_cancellation(error: BaseException) -> bool:
+    if isinstance(error, BaseExceptionGroup):
+        return error.split(trio.Cancelled)[1] is None
+    return isinstance(error, trio.Cancelled)

@@ -420,6 +420,11 @@ class CallToolResult(Result):
     structured_content: Any = None
     is_error: bool = field(default_factory=bool)
 
+    @property
+    def text(self) -> str:
+        """Its text blocks, one after another on lines of their own."""
+        return "\n".join(block.text for block in self.content if isinstance(block, TextContent))
+
 
 class ReadResourceResult(CacheableResult):
     """The contents at a URI."""

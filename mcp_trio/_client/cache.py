@@ -1,5 +1,6 @@
 """Pages of lists, kept for as long as the server says that they stay fresh."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import trio
@@ -12,7 +13,7 @@ from ..types import PaginatedResult
 _MAX_PAGES = 256
 _MAX_BYTES = 32 * MIB
 _MAX_TTL_SECONDS = 3600
-_STALE_AFTER = {
+_STALE_AFTER: dict[str, tuple[str, ...]] = {
     methods.TOOLS_CHANGED: ("tools/list",),
     methods.PROMPTS_CHANGED: ("prompts/list",),
     methods.RESOURCES_CHANGED: ("resources/list", "resources/templates/list"),
@@ -31,10 +32,13 @@ class PageCache:
 
     def __init__(self) -> None:
         self._pages: dict[tuple[str, str | None], _Page] = {}
+        self._unheard: dict[object, set[str]] = {}
         self.epoch = 0
         """Goes up with each change, so that a page fetched across one is not kept."""
 
     def get(self, method: str, cursor: str | None, credential: object) -> Raw | None:
+        if any(method in lists for lists in self._unheard.values()):
+            return None
         page = self._pages.get((method, cursor))
         if page and trio.current_time() < page.fresh_until:
             return page.json if page.credential in (None, credential) else None
@@ -60,3 +64,10 @@ class PageCache:
     def on_event(self, method: str) -> None:
         if method in _STALE_AFTER:
             self.forget(*_STALE_AFTER[method])
+
+    def doubt(self, stream: object, events: Iterable[str]) -> None:
+        """Use no page that these events make stale: they may be waiting, unread, in a stream."""
+        self._unheard[stream] = {method for event in events for method in _STALE_AFTER[event]}
+
+    def trust(self, stream: object) -> None:
+        self._unheard.pop(stream, None)

@@ -1,5 +1,6 @@
 """Opening a client: for the length of a block, or in a nursery of the caller's."""
 
+import os
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from typing import Any, TypedDict, Unpack
@@ -8,6 +9,7 @@ import msgspec
 import trio
 
 from .. import types
+from .._nursery import require_trio
 from .._protocol import meta
 from .._protocol.limits import Limits
 from .._protocol.version import LIBRARY_VERSION, PROTOCOL_VERSION
@@ -50,6 +52,14 @@ async def connect(target: table.Target, **options: Unpack[ConnectOptions]) -> As
     Leaving the block cancels the calls that are still open, and ends a child process's whole tree.
     An exception from the block comes out unchanged.
     """
+    async with open_requester(target, options) as requester:
+        yield Client(requester)
+
+
+@asynccontextmanager
+async def open_requester(target: table.Target, options: ConnectOptions) -> AsyncIterator[Requester]:
+    require_trio()
+    _check_target(target)
     if unknown := options.keys() - ConnectOptions.__optional_keys__:
         raise TypeError(f"connect has no option {min(unknown)!r}")
     limits = options.get("limits") or Limits()
@@ -58,11 +68,12 @@ async def connect(target: table.Target, **options: Unpack[ConnectOptions]) -> As
     tls, auth, proxy = options.get("tls"), options.get("auth"), options.get("proxy")
     link_options = LinkOptions(limits, tls, auth, headers, proxy, answerer.answer)
     async with table.open_link(target, link_options) as link:
-        if telemetry := options.get("telemetry"):
-            link = telemetry.wrap_link(link, target)
-        requester = Requester(link, limits, _identity(options, answerer), options.get("on_log"))
+        telemetry = options.get("telemetry")
+        traced = telemetry.wrap_link(link, target) if telemetry else None
+        identity, on_log = _identity(options, answerer), options.get("on_log")
+        requester = Requester(link, link_options, identity, answerer, on_log, traced)
         try:
-            yield Client(requester, answerer)
+            yield requester
         finally:
             requester.close()
 
@@ -70,7 +81,10 @@ async def connect(target: table.Target, **options: Unpack[ConnectOptions]) -> As
 async def start_client(
     nursery: trio.Nursery, target: table.Target, **options: Unpack[ConnectOptions]
 ) -> Client:
-    """A client that lives in `nursery` until `aclose`, which any task may call, in any order."""
+    """A client that lives in `nursery` until `aclose`, which any task may call, in any order.
+
+    Cancelling the nursery closes it too. Cancelling this call leaves nothing open.
+    """
     client: Client = await nursery.start(_hold_open, target, options, name="mcp_trio client")
     return client
 
@@ -80,21 +94,26 @@ async def _hold_open(
 ) -> None:
     closing, closed = trio.Event(), trio.Event()
     try:
-        async with connect(target, **options) as client:
-            link = client._requester.link
+        async with open_requester(target, options) as requester:
 
             async def release() -> None:
                 closing.set()
-                # A link that holds a lifespan open for other clients lasts as long as they do.
-                if getattr(link, "is_shared", False):
+                if requester.closing_waits_for_others:
                     closed.set()
                 await closed.wait()
 
-            client._release = release
-            task_status.started(client)
+            task_status.started(Client(requester, release))
             await closing.wait()
     finally:
         closed.set()
+
+
+def _check_target(target: object) -> None:
+    advice = 'To start a server, connect to Command(["python", "app.py"])'
+    if isinstance(target, list | tuple | os.PathLike):
+        raise TypeError(f"A {type(target).__name__} is not a target. {advice}")
+    if isinstance(target, str) and ".py" in target and ":" not in target:
+        raise ValueError(f"{target!r} is not a URL. {advice}")
 
 
 def _identity(options: ConnectOptions, answerer: Answerer) -> types.JsonObject:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from .._protocol.errors import InvalidResponse, quoted
 from .._protocol.mirror import header_parameters
@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from .._protocol.json_schema import PeerSchema
 
 logger = logging.getLogger("mcp_trio.client")
+
+T = TypeVar("T")
 
 # A server can keep renaming its tools, so the oldest are forgotten past this many.
 _MAX_TOOLS = 65_536
@@ -31,38 +33,52 @@ class KnownTools:
 
     def forget_schemas(self) -> None:
         """The tools have changed, so a result that breaks an old schema may well be right."""
-        self._schemas = dict.fromkeys(self._schemas)
+        self._schemas.clear()
         self._compiled.clear()
+
+    def accepts(self, name: str, result: CallToolResult) -> bool:
+        """Whether a result is known to be right. If not, the tools need listing before `check`."""
+        if name not in self._schemas:
+            return result.is_error or result.structured_content is None
+        return self._fits(name, result)
 
     def check(self, name: str, result: CallToolResult) -> None:
         """Raise `InvalidResponse` if a result breaks the schema that its tool was listed with."""
-        schema = self._schemas.get(name)
+        if name not in self._schemas:
+            _keep(self._schemas, name, None)  # it is not listed, so do not look again
+        if not self._fits(name, result):
+            raise InvalidResponse(f"The result of {quoted(name)} breaks its output schema")
+
+    def _fits(self, name: str, result: CallToolResult) -> bool:
+        schema = self._schemas[name]
         if schema is None or result.is_error:
-            return
+            return True
         if name not in self._compiled:
             from .._protocol.json_schema import PeerSchema
 
             try:
-                self._compiled[name] = PeerSchema(schema)
+                _keep(self._compiled, name, PeerSchema(schema))
             except ValueError as error:
                 cause = quoted(str(error))
                 raise InvalidResponse(f"{quoted(name)} has an unusable schema: {cause}") from None
-        if not self._compiled[name].is_valid(result.structured_content):
-            raise InvalidResponse(f"The result of {quoted(name)} breaks its output schema")
+        return self._compiled[name].is_valid(result.structured_content)
 
     def _learn(self, tool: Tool) -> bool:
-        name, headers = tool.name, self._requester.header_parameters
-        if self._requester.link.mirrors_headers:
+        name, requester = tool.name, self._requester
+        if requester.link.mirrors_headers:
             try:
-                headers[name] = header_parameters(tool.input_schema)
+                _keep(requester.header_parameters, name, header_parameters(tool.input_schema))
             except ValueError as error:
                 logger.warning("Dropped the tool %s: %s", quoted(name), error)
                 return False
-        if self._schemas.pop(name, None) != tool.output_schema:
+        if self._schemas.get(name) != tool.output_schema:
             self._compiled.pop(name, None)
-        self._schemas[name] = tool.output_schema
-        if len(self._schemas) > _MAX_TOOLS:
-            oldest = next(iter(self._schemas))
-            for table in (self._schemas, self._compiled, headers):
-                table.pop(oldest, None)
+        _keep(self._schemas, name, tool.output_schema)
         return True
+
+
+def _keep(table: dict[str, T], name: str, value: T) -> None:
+    table.pop(name, None)
+    table[name] = value
+    if len(table) > _MAX_TOOLS:
+        del table[next(iter(table))]

@@ -87,6 +87,47 @@ class Link(Protocol):
         """Start a request. Failure is a `TransportError`."""
 
 
+# What some links can do besides. Each is looked for once, when the link is opened.
+
+
+@runtime_checkable
+class Authorized(Protocol):
+    """A link that presents credentials."""
+
+    credentials: "_Renewable"
+
+
+class _Renewable(Protocol):
+    @property
+    def generation(self) -> int:
+        """Changes when the credential does."""
+
+
+@runtime_checkable
+class Abandoning(Protocol):
+    """A link whose server may be an older one, which waits for the answers to its questions."""
+
+    def abandon(self, request_state: str) -> None:
+        """The questions that came with this state will not be answered."""
+
+
+class ReadyExchange(Exchange, Protocol):
+    def take_response(self) -> Message | None:
+        """The response, if it has come and no unread notification is before it."""
+
+
+@runtime_checkable
+class InProcess(Protocol):
+    """A link to a server in this event loop, which often answers within a turn or two."""
+
+    @property
+    def has_guests(self) -> bool:
+        """Whether others are using a lifespan that it holds, so that closing waits for them."""
+
+    def send_nowait(self, request: Outgoing) -> ReadyExchange:
+        """Like `send`, but the request's timer is not yet running around it."""
+
+
 @dataclass(frozen=True, slots=True)
 class LinkOptions:
     """What `connect` hands to an adapter's `open_link(target, options)` context manager."""

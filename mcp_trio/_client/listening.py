@@ -2,7 +2,6 @@
 
 import logging
 from collections import deque
-from collections.abc import Callable
 from typing import Self, final
 
 import msgspec
@@ -10,25 +9,24 @@ import trio
 
 from .. import types
 from .._protocol import meta, methods
-from .._protocol.errors import ConnectionLost, InvalidResponse, RpcError
+from .._protocol.errors import InvalidResponse, RequestTimeout, RpcError
 from .._protocol.jsonrpc import Message
 from .link import Exchange, Interrupted, Outgoing
-from .rounds import CallOptions, Requester, offers_our_version, result_of
+from .listing import Lists
+from .rounds import CallOptions, Requester, decode_result, offers_our_version, result_of
 
 logger = logging.getLogger("mcp_trio.client")
+
+# Between one opening of a stream and the next. It doubles while the stream keeps breaking.
+_FIRST_PAUSE_SECONDS, _MAX_PAUSE_SECONDS = 0.05, 5
 
 
 class _Acknowledgement(msgspec.Struct):
     notifications: types.SubscriptionFilter
 
 
-@final
-class Events:
-    """Iterate over this for the events. `granted` is what the server agreed to send.
-
-    The loop ends when the server ends the stream on purpose, and raises if the stream breaks.
-    Cancelling a wait for an event loses none.
-    """
+class Stream:
+    """It is read only by the caller's task, and opened again if the link can reconnect."""
 
     granted: types.SubscriptionFilter
     _request: Outgoing
@@ -36,96 +34,145 @@ class Events:
     def __init__(
         self,
         requester: Requester,
+        lists: Lists,
         wanted: types.SubscriptionFilter,
         options: CallOptions,
-        on_event: Callable[[str], None],
     ) -> None:
         self._requester = requester
+        self._lists = lists
         self._params = {"notifications": msgspec.to_builtins(wanted)}
         self._options = options
-        self._on_event = on_event
         self._exchange: Exchange | None = None
         self._missed: deque[Message] = deque()
         self._ended = False
+        self._reading = trio.CancelScope()
+        self._opened_at = 0.0
+        self._pause = _FIRST_PAUSE_SECONDS
 
-    def __aiter__(self) -> Self:
-        return self
-
-    async def __anext__(self) -> types.Event:
-        await trio.lowlevel.checkpoint()
-        while not self._ended:
-            message = self._missed.popleft() if self._missed else await self._receive()
-            if message is None:
-                continue
-            if message.method in (None, methods.CANCELLED):
-                self._close()
-                result_of(message, self._request)
-            elif kind := methods.EVENT_TYPES.get(message.method):
-                self._on_event(message.method)
-                try:
-                    event: types.Event = msgspec.convert(message.params or {}, kind)
-                except msgspec.ValidationError as error:
-                    logger.warning("Skipped an invalid %s: %a", message.method, str(error))
-                else:
-                    return _without_stamp(event)
-        raise StopAsyncIteration
-
-    async def _open(self) -> None:
+    async def open(self) -> None:
         try:
             await self._try_to_open()
         except RpcError as error:
             if not offers_our_version(error):
                 raise
             await self._try_to_open()
+        self._opened_at = trio.current_time()
+        self._doubt_lists()
+
+    def close(self) -> None:
+        self._ended = True
+        self._reading.cancel()
+        self._let_go()
+        self._lists.cache.trust(self)
+        for method in methods.list_changes(self.granted):  # it may have held them, unread
+            self._lists.cache.on_event(method)
+
+    async def next_event(self) -> types.Event | None:
+        """`None` means that the stream has ended."""
+        await trio.lowlevel.checkpoint()
+        while not self._ended:
+            message = self._missed.popleft() if self._missed else await self._receive()
+            if message is None:
+                continue
+            if message.method in (None, methods.CANCELLED):
+                self._take_ending(message)
+            elif kind := methods.EVENT_TYPES.get(message.method):
+                self._lists.on_event(message.method)
+                try:
+                    return _without_stamp(msgspec.convert(message.params or {}, kind))
+                except msgspec.ValidationError as error:
+                    logger.warning("Skipped an invalid %s: %a", message.method, str(error))
+        return None
 
     async def _try_to_open(self) -> None:
         requester = self._requester
         timeout = self._options.get("timeout") or requester.limits.listen_ack_timeout
         timer = trio.CancelScope(deadline=trio.current_time() + timeout)
-        request = self._request = requester.prepare(
-            methods.LISTEN, self._params, self._options, timer
-        )
-        exchange = None
-        requester.waits.add(timer)
-        try:
-            with timer:
-                exchange = await requester.link.send(request)
+        request = requester.prepare(methods.LISTEN, self._params, self._options, timer)
+        with requester.while_open(timer):
+            exchange = await requester.link.send(request)
+            try:
                 self.granted = _granted_by(await exchange.receive(), request)
-                self._exchange, exchange = exchange, None
-                return
-        finally:
-            requester.waits.discard(timer)
-            if exchange:
+            except BaseException:
                 exchange.close()
-        raise requester.why_cut_off(request, f"The listen was not acknowledged in {timeout:g} s")
+                raise
+            self._request, self._exchange = request, exchange
+            return
+        status = request.diagnostics.http_status
+        raise RequestTimeout(
+            f"The listen was not acknowledged in {timeout:g} s", http_status=status
+        )
 
     async def _receive(self) -> Message | None:
-        """The next message, or `None` if the stream had to be opened again."""
-        if self._exchange is None:
-            await self._open()
-            self._missed += all_changed(self.granted)
-            return None
-        wait, waits = trio.CancelScope(), self._requester.waits
-        waits.add(wait)
-        try:
-            if not self._requester.closed:
-                with wait:
-                    return await self._exchange.receive()
-        except Interrupted:
+        """The next message, or `None` if the stream broke, was opened again or was closed."""
+        self._reading = trio.CancelScope()
+        with self._requester.while_open(self._reading):
+            if self._exchange is None:
+                await self._reopen()
+                return None
+            self._lists.cache.trust(self)
+            try:
+                return await self._exchange.receive()
+            except Interrupted as error:
+                logger.info("A listen stream broke, and will be opened again: %s", error)
+                self._let_go()
+            finally:
+                self._doubt_lists()
+        return None
+
+    async def _reopen(self) -> None:
+        if trio.current_time() - self._opened_at > 2 * _MAX_PAUSE_SECONDS:
+            self._pause = _FIRST_PAUSE_SECONDS
+        await trio.sleep_until(self._opened_at + self._pause)
+        self._pause = min(2 * self._pause, _MAX_PAUSE_SECONDS)
+        await self.open()
+        self._missed += all_changed(self.granted)
+        if self._ended:
             self._let_go()
-            return None
-        finally:
-            waits.discard(wait)
-        raise ConnectionLost("The client is closed")
+
+    def _take_ending(self, last: Message) -> None:
+        renewable = self._requester.renews_tokens and last.result
+        if renewable and meta.TOKEN_EXPIRED in (
+            decode_result(last.result, types.Result).meta or ()
+        ):
+            self._let_go()
+        else:
+            self.close()
+            result_of(last, self._request)
+
+    def _doubt_lists(self) -> None:
+        if not self._ended:
+            self._lists.cache.doubt(self, methods.list_changes(self.granted))
 
     def _let_go(self) -> None:
         if self._exchange:
             self._exchange.close()
             self._exchange = None
 
-    def _close(self) -> None:
-        self._ended = True
-        self._let_go()
+
+@final
+class Events:
+    """Iterate over this for the events, in one task at a time.
+
+    The loop ends when the server ends the stream on purpose, or the `listen` block is left. It
+    raises if the stream breaks for good. Cancelling a wait for an event loses none.
+    """
+
+    def __init__(self, stream: Stream) -> None:
+        self._stream = stream
+
+    @property
+    def granted(self) -> types.SubscriptionFilter:
+        """What the server agreed to send."""
+        return self._stream.granted
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> types.Event:
+        if (event := await self._stream.next_event()) is None:
+            raise StopAsyncIteration
+        return event
 
 
 def _granted_by(first: Message, request: Outgoing) -> types.SubscriptionFilter:
@@ -141,11 +188,7 @@ def _granted_by(first: Message, request: Outgoing) -> types.SubscriptionFilter:
 
 def all_changed(granted: types.SubscriptionFilter) -> list[Message]:
     """Anything may have changed while a stream was down."""
-    lists = [Message("2.0", method=method) for method in methods.list_changes(granted)]
-    return lists + [
-        Message("2.0", method=methods.RESOURCE_UPDATED, params={"uri": uri})
-        for uri in granted.resource_subscriptions or ()
-    ]
+    return [Message("2.0", None, *change) for change in methods.possible_changes(granted)]
 
 
 def _without_stamp(event: types.Event) -> types.Event:

@@ -1,6 +1,7 @@
 """Following a call that the server has made a task of."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from typing import final
 
 import msgspec
@@ -8,8 +9,9 @@ import trio
 
 from .._protocol.errors import INTERNAL_ERROR, InvalidResponse, McpError, RpcError, quoted
 from .._protocol.jsonrpc import ErrorObject
+from .._protocol.methods import UNFINISHED
 from ..types import CallToolResult, JsonObject, Task
-from .answering import Answerer
+from .answering import keeps_asking
 from .rounds import CallOptions, Requester, decode_result
 
 _DEFAULT_POLL_MS, _MIN_POLL_MS, _MAX_POLL_MS = 1000, 10, 60_000
@@ -28,13 +30,11 @@ class TaskHandle:
         self,
         id: str,
         requester: Requester,
-        answerer: Answerer,
         options: CallOptions,
-        check: Callable[[CallToolResult], None] = lambda result: None,
+        check: Callable[[CallToolResult], Awaitable[None]] | None = None,
     ) -> None:
         self.id = id
         self._requester = requester
-        self._answerer = answerer
         self._options: CallOptions = {**options, "on_progress": None}
         self._check = check
 
@@ -55,45 +55,54 @@ class TaskHandle:
 
     async def result(self) -> CallToolResult:
         """Poll until the task ends, answering its questions. If it fails, raise `RpcError`."""
-        answered: set[str] = set()
-        while (task := await self.status()).status in ("working", "input_required"):
-            asked = task.input_requests or {}
-            if new := {key: request for key, request in asked.items() if key not in answered}:
-                await self.answer(await self._answerer.answer(new))
-                answered = set(asked)
-            else:
-                interval = task.poll_interval_ms or _DEFAULT_POLL_MS
-                await trio.sleep(min(max(interval, _MIN_POLL_MS), _MAX_POLL_MS) / 1000)
-        return self._outcome(task)
+        result = _outcome(await self._wait())
+        if self._check:
+            await self._check(result)
+        return result
 
-    async def _result_or_cancel(self) -> CallToolResult:
-        """For a caller who never sees the handle: giving up must stop the task."""
-        try:
-            return await self.result()
-        except BaseException as error:
-            if not isinstance(error, RpcError):
-                with trio.move_on_after(_CANCEL_SECONDS, shield=True):
-                    try:
-                        await self.cancel()
-                    except McpError:
-                        pass  # the first error is the one to report
-            raise
+    async def _wait(self) -> Task:
+        requester, rounds = self._requester, 0
+        answered: set[str] = set()
+        while (task := await self.status()).status in UNFINISHED:
+            asked = task.input_requests or {}
+            with requester.while_open():
+                if new := {key: request for key, request in asked.items() if key not in answered}:
+                    rounds += 1
+                    if rounds > (limit := requester.limits.max_input_rounds):
+                        raise keeps_asking(new, limit)
+                    await self.answer(await requester.answerer.answer(new))
+                    answered = set(asked)
+                else:
+                    interval = task.poll_interval_ms or _DEFAULT_POLL_MS
+                    await trio.sleep(min(max(interval, _MIN_POLL_MS), _MAX_POLL_MS) / 1000)
+        return task
 
     async def _request(self, method: str, **params: object) -> msgspec.Raw:
         params["taskId"] = self.id
         return await self._requester.round_trip(method, params, self._options)
 
-    def _outcome(self, task: Task) -> CallToolResult:
-        try:
-            if task.status == "completed":
-                result = msgspec.convert(task.result, CallToolResult)
-                self._check(result)
-                return result
-            sent = ErrorObject(INTERNAL_ERROR, f"The task was {task.status}")
-            if task.error is not None:
-                sent = msgspec.convert(task.error, ErrorObject)
-        except msgspec.ValidationError as error:
-            raise InvalidResponse(f"The task's outcome is invalid: {quoted(str(error))}") from None
-        failure = RpcError(sent.code, sent.message, sent.data)
-        failure.from_peer = True
-        raise failure
+
+async def follow(handle: TaskHandle) -> CallToolResult:
+    """The result, for a caller who never sees the handle: giving up must stop the task."""
+    try:
+        task = await handle._wait()
+    except BaseException:
+        # The first error is the one to report.
+        with trio.move_on_after(_CANCEL_SECONDS, shield=True), suppress(McpError):
+            await handle.cancel()
+        raise
+    return _outcome(task)
+
+
+def _outcome(task: Task) -> CallToolResult:
+    try:
+        if task.status == "completed":
+            return msgspec.convert(task.result, CallToolResult)
+        sent = ErrorObject(INTERNAL_ERROR, f"The task was {task.status}")
+        if task.error is not None:
+            sent = msgspec.convert(task.error, ErrorObject)
+    except msgspec.ValidationError as error:
+        raise InvalidResponse(f"The task's outcome is invalid: {quoted(str(error))}") from None
+    failure = RpcError(sent.code, sent.message, sent.data)
+    failure.from_peer = True
+    raise failure

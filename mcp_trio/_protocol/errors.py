@@ -11,6 +11,7 @@ McpError
 └── Declined              the user would not answer a question
 """
 
+from collections.abc import Iterable, Sequence
 from typing import Any, Literal
 
 from .version import PROTOCOL_VERSION
@@ -25,6 +26,9 @@ MISSING_CAPABILITY = -32021
 UNSUPPORTED_VERSION = -32022
 INSUFFICIENT_SCOPE = -31403
 RATE_LIMITED = -31429
+OLD_RESOURCE_NOT_FOUND = -32002  # in earlier revisions
+
+_MAX_PROBLEM_LENGTH = 500
 
 # The request itself was at fault: HTTP 400, and gRPC's INVALID_ARGUMENT.
 BAD_REQUEST_CODES = frozenset(
@@ -116,9 +120,31 @@ def quoted(value: object, limit: int = 200) -> str:
     return text if len(text) <= limit else text[:limit] + "..."
 
 
+def place(path: Sequence[str | int]) -> str:
+    """A path into a value as Python would spell it, such as `.items[0].name`."""
+    return "".join(
+        f".{key[:60]}" if isinstance(key, str) and key.isidentifier() else f"[{quoted(key, 60)}]"
+        for key in path
+    )
+
+
+def problem(where: str, text: str) -> str:
+    """What is wrong at a `place`, in words short enough to show to a model."""
+    if len(where) > 200:
+        where = f"{where[:100]} ... {where[-100:]}"
+    line = f"`{where.removeprefix('.')}`: {text}" if where else text
+    return line if len(line) <= _MAX_PROBLEM_LENGTH else line[:_MAX_PROBLEM_LENGTH] + "..."
+
+
 def over_limit(what: str, name: str, value: float, code: int = INTERNAL_ERROR) -> RpcError:
     """A refusal that names the field of `Limits` which caused it."""
     return RpcError(code, f"{what}: the limit {name} is {value}", {"limit": name})
+
+
+def insufficient_scope(needed: Iterable[str]) -> RpcError:
+    scopes = sorted(needed)
+    message = f"Insufficient scope: this needs {' '.join(scopes)}"
+    return RpcError(INSUFFICIENT_SCOPE, message, {"scopes": scopes})
 
 
 def shutting_down() -> RpcError:

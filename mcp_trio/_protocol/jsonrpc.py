@@ -42,7 +42,7 @@ class _CommonParams(Struct):
 class _RequestEnvelope(Struct):
     jsonrpc: Literal["2.0"]
     method: str
-    id: RequestId | UnsetType = UNSET
+    id: RequestId | float | UnsetType = UNSET
     params: _CommonParams | None = None
 
 
@@ -80,8 +80,15 @@ class Request:
     """
 
     __slots__ = (
-        *("_common", "arguments", "frame", "id", "input_responses"),
-        *("meta", "method", "name", "request_state"),
+        "_common",
+        "arguments",
+        "frame",
+        "id",
+        "input_responses",
+        "meta",
+        "method",
+        "name",
+        "request_state",
     )
 
     def __init__(self, frame: bytes) -> None:
@@ -97,7 +104,8 @@ class Request:
         target = TARGET_PARAMETER.get(envelope.method)
         name = getattr(common, target) if target else None
         self.frame = frame
-        self.id: RequestId | None = None if envelope.id is UNSET else envelope.id
+        id = _whole(envelope.id) if isinstance(envelope.id, float) else envelope.id
+        self.id: RequestId | None = None if id is UNSET else id
         self.method = envelope.method
         self.name: str | None = name if type(name) is str else None
         self.meta: JsonObject | None = common.meta if type(common.meta) is dict else None
@@ -137,6 +145,13 @@ class Request:
 
     def __repr__(self) -> str:
         return f"<Request {self.id!r} {self.method!r}>"
+
+
+def _whole(id: float) -> int:
+    """Some libraries write every number with a fraction, and JSON Schema counts 1.0 as whole."""
+    if id.is_integer() and abs(id) < 2**53:
+        return int(id)
+    raise BadMessage(INVALID_REQUEST, "Invalid request: the id must be an integer or a string")
 
 
 @cache
@@ -198,15 +213,16 @@ def encode_error(id: RequestId | None, error: RpcError) -> bytes:
     return encode(Message("2.0", id, error=ErrorObject(error.code, error.message, error.data)))
 
 
-_ID = rb'"id"\s*:\s*(-?\d{1,30}|"[^"\\]*")\s*'
-_SHORT_MEMBER = rb'"(?:jsonrpc|method)"\s*:\s*"[^"\\]*"\s*'
+_STRING = rb'"(?:[^"\\]|\\.)*+"'
+_ID = rb'"id"\s*:\s*(-?\d{1,30}|' + _STRING + rb")\s*"
+_SHORT_MEMBER = rb'"(?:jsonrpc|method)"\s*:\s*' + _STRING + rb"\s*"
 _ID_AT_START = re.compile(rb"\s*\{\s*(?:" + _SHORT_MEMBER + rb",\s*)*" + _ID + rb",")
 _ID_AT_END = re.compile(rb",\s*" + _ID + rb"(?:,\s*" + _SHORT_MEMBER + rb")*\}\s*\Z")
 
 
 def peek_id(start: bytes, end: bytes) -> RequestId | None:
     """The id of a message that was too large to keep, from its first and last bytes."""
-    found = _ID_AT_START.match(start) or _ID_AT_END.search(end)
+    found = _ID_AT_START.match(start.removeprefix(BYTE_ORDER_MARK)) or _ID_AT_END.search(end)
     try:
         return decode(found[1]) if found else None
     except DECODE_ERRORS:

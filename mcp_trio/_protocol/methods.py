@@ -17,6 +17,9 @@ RESOURCES_CHANGED = "notifications/resources/list_changed"
 RESOURCE_UPDATED = "notifications/resources/updated"
 TASK_UPDATED = "notifications/tasks"
 
+# The statuses of a task that has yet to end.
+UNFINISHED = ("working", "input_required")
+
 EVENT_TYPES: dict[str, type[types.Event]] = {
     TOOLS_CHANGED: types.ToolListChanged,
     PROMPTS_CHANGED: types.PromptListChanged,
@@ -34,3 +37,9 @@ def list_changes(wanted: types.SubscriptionFilter) -> list[str]:
         RESOURCES_CHANGED: wanted.resources_list_changed,
     }
     return [method for method, on in lists.items() if on]
+
+
+def possible_changes(granted: types.SubscriptionFilter) -> list[tuple[str, types.JsonObject]]:
+    """The method and parameters of all that a stream may have missed while it was down."""
+    updates = [(RESOURCE_UPDATED, {"uri": uri}) for uri in granted.resource_subscriptions or ()]
+    return [*((method, {}) for method in list_changes(granted)), *updates]

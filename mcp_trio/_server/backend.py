@@ -80,7 +80,7 @@ class Backend:
     def check_listening(self) -> None:
         """Raise `RpcError` if a listen stream that opened now could miss changes."""
 
-    def keep_task(self, finished: Task, owner: Owner) -> None:
+    def keep_task(self, finished: Task, owner: Owner, scopes: frozenset[str]) -> None:
         """Make a task's outcome outlast this worker, without waiting."""
 
     def forget_task(self, id: str) -> None:

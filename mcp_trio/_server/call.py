@@ -7,7 +7,6 @@ lives on, and a retry then binds a new round to it.
 from __future__ import annotations
 
 import logging
-from collections.abc import Hashable
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import trio
@@ -21,7 +20,6 @@ from .._protocol.jsonrpc import Message, Request, encode_error
 from .._protocol.methods import LISTEN
 from ..types import JsonObject, Result
 from .failures import as_rpc_error, failure_in
-from .seam import Owner as Owner
 from .seam import Peer, Reply
 
 if TYPE_CHECKING:
@@ -59,14 +57,6 @@ class Round:
         self.call: Call | None = None
         self._opened_at = trio.current_time() if engine.core.access_log else 0.0
         engine.rounds.add(self)
-
-    @property
-    def owner(self) -> Owner:
-        return self.peer.owner
-
-    @property
-    def caller(self) -> Hashable:
-        return self.peer.caller
 
     @property
     def backed_up(self) -> bool:
@@ -110,6 +100,8 @@ class Round:
         except Exception as failure:
             error = as_rpc_error(failure, self.request)
             frame = encode_error(id, error)
+            if self.call:  # it meant to live on, but its client cannot know how to come back
+                self.call.scope.cancel()
         if reply := self._close(error.code if error else "ok"):
             reply.finish(frame, error)
 
@@ -138,8 +130,16 @@ class Call:
     """The work that a request started. `round` is its latest round, which may be closed."""
 
     __slots__ = (
-        *("_counted", "_held_bytes", "core", "handler"),
-        *("inquiry", "round", "scope", "task", "timer"),
+        "_counted",
+        "_held_bytes",
+        "core",
+        "handler",
+        "inquiry",
+        "round",
+        "scope",
+        "strays",
+        "task",
+        "timer",
     )
 
     def __init__(self, round: Round) -> None:
@@ -160,7 +160,13 @@ class Call:
         self.handler: Handler | None = None
         self.inquiry: Inquiry | None = None
         self.task: ServerTask | None = None
+        self.strays: set[trio.CancelScope] | None = None
+        """The scopes of what its thread has asked Trio to run, which are not inside `scope`."""
         self.round, round.call = round, self
+
+    @property
+    def ended(self) -> bool:
+        return self.round.call is not self
 
     def bind(self, round: Round) -> None:
         self.round = round
@@ -188,6 +194,8 @@ class Call:
         self.core.budget.used -= self._held_bytes
         if self.inquiry:
             self.inquiry.abandon()
+        for stray in self.strays or ():
+            stray.cancel()
         if self.round.call is not self:  # handed to the call that it resumed
             return
         self.round.call = None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar, final
@@ -63,6 +64,20 @@ class Entry:
 EntryT = TypeVar("EntryT", bound=Entry)
 
 
+class _Listing(Generic[EntryT]):
+    """The entries at one moment, by position, and the pages that have been made of them."""
+
+    def __init__(self, entries: list[tuple[int, EntryT]]) -> None:
+        self.entries = entries
+        self.scopes = frozenset[str]().union(*(entry.handler.scopes for _, entry in entries))
+        self.pages: dict[tuple[int, frozenset[str]], Encoded] = {}
+
+    def visible(self, principal: Principal | None) -> Iterator[tuple[int, Any]]:
+        for position, entry in self.entries:
+            if entry.handler.permits(principal):
+                yield position, entry.descriptor
+
+
 class Catalog(Generic[EntryT]):
     """Entries in the order they were added. Changes reach listeners and including servers.
 
@@ -80,8 +95,8 @@ class Catalog(Generic[EntryT]):
         # A cursor is the last position seen, so removing an entry makes no page skip another.
         self._positions: dict[str, int] = {}
         self._last_position = 0
-        self._pages: dict[tuple[int, frozenset[str]], Encoded] = {}
-        self._scopes: frozenset[str] | None = frozenset()
+        self._listing: _Listing[EntryT] | None = None
+        self._changing = threading.RLock()
         self._includers: list[tuple[Catalog[EntryT], str]] = []
         self.offered = False
         """Whether it has ever had an entry."""
@@ -106,21 +121,24 @@ class Catalog(Generic[EntryT]):
             includer.check_free(entry.included(self._core, prefix))
 
     def add(self, entry: EntryT) -> None:
-        self.check_free(entry)
-        self._last_position += 1
-        self._positions[entry.key] = self._last_position
-        self._entries[entry.key] = entry
-        self.offered = True
-        self._announce()
+        with self._changing:
+            self.check_free(entry)
+            self._last_position += 1
+            self._positions[entry.key] = self._last_position
+            self._entries[entry.key] = entry
+            self._listing, self.offered = None, True
+        self._core.publish(self._changed)
         for includer, prefix in self._includers:
             includer.add(entry.included(self._core, prefix))
 
     def remove(self, key: str) -> None:
-        if key not in self._entries:
-            raise KeyError(f"{self._core.info.name} has no {self._noun} {key!r}")
-        entry = self._entries.pop(key)
-        del self._positions[key]
-        self._announce()
+        with self._changing:
+            if key not in self._entries:
+                raise KeyError(f"{self._core.info.name} has no {self._noun} {key!r}")
+            entry = self._entries.pop(key)
+            del self._positions[key]
+            self._listing = None
+        self._core.publish(self._changed)
         for includer, prefix in self._includers:
             if includer.get(included_key := entry.included(self._core, prefix).key):
                 includer.remove(included_key)
@@ -136,29 +154,29 @@ class Catalog(Generic[EntryT]):
 
     def page(self, call: Call) -> Encoded:
         """One page of the entries that the caller may see, encoded once until they change."""
-        pages, principal = self._pages, call.round.peer.principal
-        if self._scopes is None:
-            self._scopes = frozenset().union(*(entry.handler.scopes for entry in self))
-        scopes = self._scopes
+        listing, principal = self._listing or self._list_afresh(), call.round.peer.principal
+        pages, scopes = listing.pages, listing.scopes
         after = self._read_cursor(call, self._last_position)
         key = (after, scopes & principal.scopes if principal else frozenset())
         if key not in pages:
             if len(pages) >= _MAX_CACHED_PAGES:
                 pages.clear()
-            page = self._page(self._visible(principal), after, guarded=bool(scopes))
+            page = self._page(listing.visible(principal), after, guarded=bool(scopes))
             pages[key] = Encoded(type(page), Raw(encode(self._core.signed(page))))
         return pages[key]
 
     def page_with(self, call: Call, more: Sequence[Any]) -> PaginatedResult:
         """One page of the entries followed by `more`, which were found for this caller alone."""
         found = enumerate(more, self._last_position + 1)
-        visible = itertools.chain(self._visible(call.round.peer.principal), found)
+        listing = self._listing or self._list_afresh()
+        visible = itertools.chain(listing.visible(call.round.peer.principal), found)
         return self._page(visible, self._read_cursor(call, 2**63), guarded=True)
 
-    def _visible(self, principal: Principal | None) -> Iterator[tuple[int, Any]]:
-        for entry in self:
-            if entry.handler.permits(principal):
-                yield self._positions.get(entry.key, 0), entry.descriptor
+    def _list_afresh(self) -> _Listing[EntryT]:
+        with self._changing:
+            entries = [(self._positions[key], entry) for key, entry in self._entries.items()]
+            self._listing = _Listing(entries)
+            return self._listing
 
     def _page(
         self, visible: Iterator[tuple[int, Any]], after: int, *, guarded: bool
@@ -180,7 +198,3 @@ class Catalog(Generic[EntryT]):
             if digits.isdecimal() and int(digits) <= last:
                 return int(digits)
         raise RpcError(INVALID_PARAMS, f"Invalid cursor: {quoted(cursor)}")
-
-    def _announce(self) -> None:
-        self._pages, self._scopes = {}, None
-        self._core.publish(self._changed)

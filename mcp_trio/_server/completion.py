@@ -81,7 +81,7 @@ async def complete(call: Call) -> Answer | None:
         entry = core.resources.templates.get(params.ref.uri) or (found[0] if found else None)
         if entry is None:
             raise RpcError(INVALID_PARAMS, f"Unknown resource: {quoted(params.ref.uri)}")
-    entry.handler.check_scopes(call.round)
+    entry.handler.check_scopes(call.round.peer)
     return await through_layers(call, entry.layers, partial(_suggest, entry, params))
 
 

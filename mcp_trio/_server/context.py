@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import (
@@ -22,6 +22,7 @@ from typing import (
 import trio
 from msgspec import Raw
 
+from .._protocol.encoding import to_json
 from .._protocol.jsonrpc import encode_notification
 from .._protocol.methods import LOG, PROGRESS
 from .._protocol.principal import Principal
@@ -40,7 +41,6 @@ from ..types import (
 from .call import Call
 from .inquiry import Inquiry
 from .questions import Elicit, Question, Roots, Sample, SamplingOptions
-from .schemas import to_json
 
 if TYPE_CHECKING:
     from .core import Core
@@ -120,7 +120,7 @@ class Context(Generic[StateT]):
     ) -> None:
         """Report progress, if the client asked for it and it has increased.
 
-        This waits while the client is far behind, so no report is dropped.
+        This then waits while the client is far behind. Cancelling that wait loses no report.
         """
         token = self._call.round.meta.progress_token
         if token is not None and self._progress < progress < math.inf:
@@ -130,7 +130,7 @@ class Context(Generic[StateT]):
         await self._pace()
 
     async def log(self, level: LoggingLevel, data: Any, *, logger: str | None = None) -> None:
-        """Send the client a log message, if it asked for this level."""
+        """Send the client a log message, if it asked for this level. It waits like `progress`."""
         if level not in _SEVERITY:
             raise ValueError(f"{level!r} is not one of the levels {', '.join(_SEVERITY)}")
         round = self._call.round
@@ -142,36 +142,47 @@ class Context(Generic[StateT]):
                 loud_enough = max("warning", wanted, key=_SEVERITY.__getitem__)
                 self._notify(LOG, LogMessage(cast(Any, loud_enough), summary, "rate_limit"))
             if dropped is not None:
-                self._notify(LOG, LogMessage(level, Raw(to_json(data)), logger))
+                self._notify(LOG, LogMessage(level, Raw(to_json(data, "data")), logger))
         await self._pace()
 
+    # These four are not `async def`, so that a `def` handler that calls one fails at once. It would
+    # otherwise get a coroutine, which is true, and take that for consent.
+
     @overload
-    async def elicit(self, message: str, kind: type[T]) -> T: ...
+    def elicit(self, message: str, kind: type[T]) -> Coroutine[Any, Any, T]: ...
     @overload
-    async def elicit(self, message: str, kind: Any = None, *, url: str | None = None) -> Any: ...
-    async def elicit(self, message: str, kind: Any = None, *, url: str | None = None) -> Any:
+    def elicit(
+        self, message: str, kind: Any = None, *, url: str | None = None
+    ) -> Coroutine[Any, Any, Any]: ...
+    def elicit(
+        self, message: str, kind: Any = None, *, url: str | None = None
+    ) -> Coroutine[Any, Any, Any]:
         """Ask the user to fill in a form for `kind` (a type or a schema), or to visit `url`.
 
         The call is parked until the answer comes, and cancelled if none comes in `max_parked_age`.
-        A refusal raises `Declined`.
+        A refusal raises `Declined`. If only the wait is cancelled, the answer is thrown away.
         """
-        return (await self.ask(Elicit(message, kind, url=url)))[0]
+        _refuse_threads("elicit")
+        return self._ask_one(Elicit(message, kind, url=url))
 
-    async def sample(
+    def sample(
         self, messages: str | Sequence[SamplingMessage], **options: Unpack[SamplingOptions]
-    ) -> CreateMessageResult:
+    ) -> Coroutine[Any, Any, CreateMessageResult]:
         """Ask the client's model. The call is parked as it is for `elicit`."""
-        return cast(CreateMessageResult, (await self.ask(Sample(messages, **options)))[0])
+        _refuse_threads("sample")
+        return self._ask_one(Sample(messages, **options))
 
-    async def roots(self) -> list[Root]:
+    def roots(self) -> Coroutine[Any, Any, list[Root]]:
         """Ask for the client's roots. The call is parked as it is for `elicit`."""
-        return cast(list[Root], (await self.ask(Roots()))[0])
+        _refuse_threads("roots")
+        return self._ask_one(Roots())
 
-    async def ask(self, *questions: Question[Any]) -> list[Any]:
+    def ask(self, *questions: Question[Any]) -> Coroutine[Any, Any, list[Any]]:
         """Put several questions in one round, and return their answers in order."""
+        _refuse_threads("ask")
         call = self._call
         call.inquiry = call.inquiry or Inquiry(call)
-        return await call.inquiry.ask(questions)
+        return call.inquiry.ask(questions)
 
     async def start_task(self) -> bool:
         """Go on as a task, if the client can follow one. Returns whether this call now is one."""
@@ -190,13 +201,30 @@ class Context(Generic[StateT]):
     ) -> T:
         """In a `def` handler, wait for an async method: `ctx.from_thread(ctx.progress, 1)`.
 
-        This raises `trio.Cancelled` if the call is cancelled.
+        If the call is cancelled, so is the method, and this raises `trio.Cancelled`.
         """
         self.check_cancelled()
         try:
-            return trio.from_thread.run(partial(method, *args, **kwargs))
+            return trio.from_thread.run(self._run_for_thread, partial(method, *args, **kwargs))
         finally:
             self.check_cancelled()
+
+    async def _run_for_thread(self, work: Callable[[], Awaitable[T]]) -> T:
+        """Trio runs this outside the call's scope, as the thread may be abandoned."""
+        call = self._call
+        if not call.ended:
+            strays = call.strays = call.strays or set()
+            with trio.CancelScope() as scope:
+                strays.add(scope)
+                try:
+                    return await work()
+                finally:
+                    strays.discard(scope)
+        raise RuntimeError("The call has ended")
+
+    async def _ask_one(self, question: Question[T]) -> T:
+        answers: list[T] = await self.ask(question)
+        return answers[0]
 
     def _notify(self, method: str, params: Progress | LogMessage) -> None:
         frame = encode_notification(method, params)
@@ -206,3 +234,8 @@ class Context(Generic[StateT]):
     async def _pace(self) -> None:
         await trio.lowlevel.checkpoint()
         await self._call.round.drained()
+
+
+def _refuse_threads(method: str) -> None:
+    if not trio.lowlevel.in_trio_run():
+        raise RuntimeError(f"In a def handler, write ctx.from_thread(ctx.{method}, ...)")

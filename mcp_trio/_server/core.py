@@ -83,11 +83,12 @@ class Core:
         self.lifetime: Lifetime | None = None
         self.runs = 0
         """How many lifetimes are open, private ones included."""
+        self._loop: trio.lowlevel.TrioToken | None = None
         self.budget = Budget(limits.max_buffered_bytes)
         self.threads = trio.CapacityLimiter(limits.max_threads)
         self.waiting_threads = 0
         self.running_calls = 0
-        self.subscriptions = Subscriptions()
+        self.subscriptions = Subscriptions(self._scopes_to_hear)
         self.parked = ParkedCalls(self)
         self.tasks = Tasks(self)
 
@@ -96,6 +97,22 @@ class Core:
         yield self
         for other in self.included:
             yield from other.parts()
+
+    @property
+    def has_lifespan(self) -> bool:
+        """Whether it sets anything up, which all who use it at the same time must share."""
+        return self.backend.shared or any(part.lifespan for part in self.parts())
+
+    def bind_to_this_loop(self) -> None:
+        """A server may run in one event loop after another, but not in two at once."""
+        if (loop := trio.lowlevel.current_trio_token()) is self._loop:
+            return
+        if self.runs:
+            advice = "reach it through one of its endpoints"
+            raise RuntimeError(f"{self.info.name} is running in another event loop: {advice}")
+        self._loop = loop
+        # A thread that outlived the last loop could not give its place back.
+        self.threads = trio.CapacityLimiter(self.limits.max_threads)
 
     def dispatch(self, call: Call) -> Coroutine[Any, Any, Answer | None]:
         """Answer a call. `None` means that another call has taken over its round."""
@@ -149,6 +166,12 @@ class Core:
             logging={},
             extensions=extensions or None,
         )
+
+    def _scopes_to_hear(self, change: Change) -> frozenset[str]:
+        """A resource may have gained its scopes after a listener named it."""
+        is_update = change.method == methods.RESOURCE_UPDATED
+        found = self.resources.find(change.params["uri"]) if is_update else None
+        return found[0].handler.scopes if found else frozenset()
 
     def _route(self, call: Call) -> Coroutine[Any, Any, Answer | None]:
         name = call.round.request.method

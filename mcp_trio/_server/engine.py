@@ -1,5 +1,6 @@
 """The one thing that a transport talks to."""
 
+import math
 from collections.abc import Callable, Sequence
 
 import trio
@@ -30,6 +31,7 @@ class Engine:
         self.rounds: set[Round] = set()
         self.connections = 0
         self.draining = False
+        self.grace_deadline = math.inf
         self.on_drain: set[Callable[[], object]] = set()
 
     def start(self, request: Request, peer: Peer, reply: Reply) -> Round:
@@ -60,6 +62,7 @@ class Engine:
         """Begin a graceful shutdown."""
         if not self.draining:
             self.draining = True
+            self.grace_deadline = trio.current_time() + self.limits.shutdown_grace
             for callback in list(self.on_drain):
                 callback()
 

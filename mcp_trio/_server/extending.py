@@ -4,14 +4,16 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from .._protocol.codec import decode, encode
+from .._protocol.codec import encode
+from .._protocol.encoding import to_plain
 from .._protocol.errors import INVALID_PARAMS, RpcError
 from .call import Answer, Call
 from .catalog import Catalog
 from .core import BUILT_IN_METHODS, Core
 from .handler import Handler, HandlerOptions, check_options
 from .middleware import Method, through_layers
-from .schemas import InvalidArguments, to_json
+from .questions import InputRequired
+from .schemas import InvalidArguments
 
 
 def add_method(
@@ -75,11 +77,13 @@ async def _run_method(handler: Handler, call: Call) -> Answer:
     params = call.round.request.params
     params.pop("_meta", None)
     try:
-        arguments = handler.signature.bind(encode(params))
+        arguments = await handler.signature.read(encode(params))
     except InvalidArguments as error:
         raise RpcError(INVALID_PARAMS, str(error)) from None
     value = await handler.run(call, arguments)
-    result = {} if value is None else decode(to_json(value))
+    if isinstance(value, InputRequired):
+        raise TypeError("Only a tool, a prompt or a resource can return InputRequired")
+    result = {} if value is None else to_plain(value)
     if not isinstance(result, dict):
         raise TypeError(f"A method's result must be an object, not {type(value).__name__}")
     return result

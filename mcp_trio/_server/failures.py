@@ -55,5 +55,7 @@ def as_rpc_error(
     failure: BaseException, request: Request, shown: tuple[type[BaseException], ...] = ()
 ) -> RpcError:
     if isinstance(failure, RpcError) and is_deliberate(failure):
-        return failure
+        # Whoever keeps it is one of its traceback's frames, and that cycle may hold a large reply.
+        failure.__cause__ = failure.__context__ = None
+        return failure.with_traceback(None)
     return RpcError(INTERNAL_ERROR, public_text(failure, request, shown))

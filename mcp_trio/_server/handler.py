@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from functools import cache, partial
+from types import CoroutineType
 from typing import TYPE_CHECKING, Any, TypedDict
 
 import trio
 
 from .._protocol.capabilities import capability_tree, require_capabilities
-from .._protocol.errors import INSUFFICIENT_SCOPE, RpcError, ToolError
+from .._protocol.errors import ToolError, insufficient_scope
 from .._protocol.principal import Principal
 from ..types import Icon, JsonObject
 from .call import Call, Round
@@ -17,6 +18,7 @@ from .context import Context
 from .rate_limits import RateLimit
 from .retries import open_state, typed_responses
 from .schemas import Signature
+from .seam import Peer
 
 if TYPE_CHECKING:
     from .core import Core
@@ -87,15 +89,13 @@ class Handler:
     def permits(self, principal: Principal | None) -> bool:
         return not self.scopes or (principal is not None and self.scopes <= principal.scopes)
 
-    def check_scopes(self, round: Round) -> None:
-        if not self.permits(round.peer.principal):
-            scopes = sorted(self.scopes)
-            message = f"Insufficient scope: this needs {' '.join(scopes)}"
-            raise RpcError(INSUFFICIENT_SCOPE, message, {"scopes": scopes})
+    def check_scopes(self, peer: Peer) -> None:
+        if not self.permits(peer.principal):
+            raise insufficient_scope(self.scopes)
 
     def authorize(self, round: Round) -> None:
         if self.scopes:
-            self.check_scopes(round)
+            self.check_scopes(round.peer)
         if self.requires:
             require_capabilities(self.requires, round.meta.capabilities)
 
@@ -115,20 +115,28 @@ class Handler:
     async def _invoke_within(self, timeout: float, call: Call, arguments: dict[str, Any]) -> Any:
         with trio.move_on_after(timeout) as call.timer:
             return await self._invoke(call, arguments)
-        raise ToolError(f"{call.round.request.name} timed out after {timeout:g} s")
+        request = call.round.request
+        raise ToolError(f"{request.name or request.method} timed out after {timeout:g} s")
 
     def _invoke(self, call: Call, arguments: dict[str, Any]) -> Awaitable[Any]:
         if self.signature.is_async:
             awaitable: Awaitable[Any] = self.function(**arguments)
             return awaitable
-        work = partial(self.function, **arguments)
-        if not self.in_thread:
-            return _inline(work)
-        return _to_thread()(work, abandon_on_cancel=True, limiter=call.core.threads)
+        return self._invoke_def(call, partial(_run_def, self.function, arguments))
+
+    async def _invoke_def(self, call: Call, work: Callable[[], Any]) -> Any:
+        if self.in_thread:
+            (value,) = await _to_thread()(work, abandon_on_cancel=True, limiter=call.core.threads)
+        else:
+            (value,) = work()
+        # A lambda, or a decorator that hides what it wraps, may only have called an `async def`.
+        return await value if isinstance(value, CoroutineType) else value
 
 
-async def _inline(work: Callable[[], Any]) -> Any:
-    return work()
+def _run_def(function: Callable[..., Any], arguments: dict[str, Any]) -> tuple[Any]:
+    """The value is boxed, since Trio refuses a coroutine from a thread."""
+    value = function(**arguments)
+    return (list(value) if isinstance(value, Iterator) else value,)  # lazy work stays in the thread
 
 
 @cache

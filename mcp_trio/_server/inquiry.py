@@ -6,9 +6,10 @@ from typing import Any
 import trio
 
 from .._protocol.capabilities import require_capabilities
-from .._protocol.errors import INTERNAL_ERROR, Declined, RpcError, over_limit
+from .._protocol.errors import INTERNAL_ERROR, Declined, RpcError, over_limit, quoted
 from ..types import InputRequest, JsonObject
 from .call import Call
+from .failures import logger
 from .questions import Question, capabilities_for
 
 
@@ -32,7 +33,6 @@ class Inquiry:
         self._open: dict[str, _Asked] = {}
         self._keys_used = 0
         self._resumed: trio.Event | None = None
-        self._abandoned = False
 
     @property
     def requests(self) -> dict[str, InputRequest]:
@@ -69,7 +69,8 @@ class Inquiry:
                 asked.settle(asked.question.read(responses[key]))
             except Declined as refusal:
                 asked.settle(error=refusal)
-            except ValueError:
+            except ValueError as error:
+                logger.info("Asking again, as the answer did not fit: %s", quoted(str(error)))
                 # A task never repeats a key that has been answered.
                 self._add(asked, None if self._call.task else key)
             except Exception as error:  # the form's own validation is the handler's code
@@ -95,15 +96,14 @@ class Inquiry:
             await self._resumed.wait()
 
     def abandon(self) -> None:
-        """The call has ended. A thread may still be waiting, and no scope can wake that."""
-        self._abandoned = True
+        """The call has ended. Wake whoever was given its context, and waits outside its scope."""
         self._call.core.parked.forget(self._call)
         self._fail(_call_ended())
 
     def _check_may_wait(self) -> int:
         """Return how many worker threads waiting would hold."""
         core, handler = self._call.core, self._call.handler
-        if self._abandoned:
+        if self._call.ended:
             raise _call_ended()
         if core.stateless:
             advice = "return InputRequired(...) instead"

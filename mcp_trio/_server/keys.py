@@ -42,9 +42,8 @@ class Keys:
         from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
         salt = os.urandom(_SALT_BYTES)
-        return _as_text(
-            salt + AESGCM(self.derive("state", salt)[self.sealing]).encrypt(_NONCE, data, bound_to)
-        )
+        cipher = AESGCM(self.derive("state", salt)[self.sealing])
+        return _as_text(salt + cipher.encrypt(_NONCE, data, bound_to))
 
     def open(self, text: str, bound_to: bytes) -> bytes | None:
         from cryptography.exceptions import InvalidTag

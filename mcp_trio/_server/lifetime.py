@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import trio
 
-from .._nursery import open_background
+from .._nursery import open_background, require_trio
 from .failures import logger
 
 if TYPE_CHECKING:
@@ -39,6 +39,8 @@ class Lifetime:
     @asynccontextmanager
     async def hold(cls, core: Core, *, share: bool = False) -> AsyncIterator[Lifetime]:
         """Join the server's lifetime, or host one. It is private if there is nothing to share."""
+        require_trio()
+        core.bind_to_this_loop()
         while core.lifetime and not core.lifetime.open:  # starting, or on its way down
             await core.lifetime._changed.park()
         if core.lifetime:
@@ -46,7 +48,7 @@ class Lifetime:
                 yield lifetime
             return
         lifetime = cls(core)
-        if share or core.backend.shared or any(part.lifespan for part in core.parts()):
+        if share or core.has_lifespan:
             core.lifetime = lifetime
         core.runs += 1
         try:
@@ -69,10 +71,12 @@ class Lifetime:
 
     @asynccontextmanager
     async def _host(self) -> AsyncIterator[None]:
-        calls_ended, teardown = trio.Event(), trio.CancelScope()
+        ready, calls_ended, teardown = trio.Event(), trio.Event(), trio.CancelScope()
         async with open_background() as lifespans:
-            await lifespans.start(self._run_lifespans, calls_ended, teardown)
+            # Not `start`, which if cancelled would wait for the shielded task, and that for us.
+            lifespans.start_soon(self._run_lifespans, ready, calls_ended, teardown)
             try:
+                await ready.wait()
                 async with open_background() as self.nursery:
                     self.open = True
                     self._changed.unpark_all()
@@ -90,16 +94,20 @@ class Lifetime:
                 calls_ended.set()
 
     async def _run_lifespans(
-        self, calls_ended: trio.Event, teardown: trio.CancelScope, task_status: trio.TaskStatus
+        self, ready: trio.Event, calls_ended: trio.Event, teardown: trio.CancelScope
     ) -> None:
         with teardown:
             async with AsyncExitStack() as stack:
-                await stack.enter_async_context(self.core.backend.serving(self.core))
-                for part in self.core.parts():
-                    if part.lifespan and part not in self.states:
-                        self.states[part] = await stack.enter_async_context(part.lifespan())
+                try:
+                    await stack.enter_async_context(self.core.backend.serving(self.core))
+                    for part in self.core.parts():
+                        if part.lifespan and part not in self.states:
+                            self.states[part] = await stack.enter_async_context(part.lifespan())
+                except trio.Cancelled:
+                    teardown.shield = True  # for those that have already started
+                    raise
                 teardown.shield = True  # the host gives it a deadline on its way out
-                task_status.started()
+                ready.set()
                 await calls_ended.wait()
         if teardown.cancelled_caught:
             logger.warning("The lifespan's teardown was cancelled: it outlasted shutdown_grace")
@@ -109,6 +117,8 @@ def bind_lifespan(
     lifespan: Callable[..., Any], server: object
 ) -> Callable[[], AbstractAsyncContextManager[Any]]:
     """Accept a context manager's factory or an async generator, taking the server or nothing."""
+    if isinstance(lifespan, AbstractAsyncContextManager):
+        raise TypeError("lifespan= takes the function itself: leave out the call")
     arguments = (server,) if inspect.signature(lifespan).parameters else ()
     factory = asynccontextmanager(lifespan) if inspect.isasyncgenfunction(lifespan) else lifespan
     return lambda: factory(*arguments)

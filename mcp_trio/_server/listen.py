@@ -37,22 +37,27 @@ async def listen(call: Call) -> Result:
         encode_notification(methods.ACKNOWLEDGED, {"_meta": stamp, "notifications": granted})
     )
     topics = _topics(call, granted)
-    if topics and not engine.draining:
-        subscription = Subscription(round, topics)
-        end = partial(core.subscriptions.end, subscription)
-        core.subscriptions.add(subscription)
-        engine.on_drain.add(end)
-        try:
-            principal = round.peer.principal
-            if principal and principal.expires_at is not None:
-                with trio.move_on_after(max(0, principal.expires_at - time.time())):
-                    await subscription.run()
-            else:
-                await subscription.run()
-        finally:
-            engine.on_drain.discard(end)
-            core.subscriptions.remove(subscription)
-    return Result(meta=stamp)
+    if not topics or engine.draining:
+        return Result(meta=stamp)
+    subscription = Subscription(round, topics)
+    end = partial(core.subscriptions.end, subscription)
+    core.subscriptions.add(subscription)
+    engine.on_drain.add(end)
+    try:
+        for change in core.tasks.outcomes(granted.task_ids or ()):
+            subscription.deliver(change.topic, change.frame_before_id(), is_last=True)
+        principal = round.peer.principal
+        if principal is None or principal.expires_at is None:
+            await subscription.run()
+            return Result(meta=stamp)
+        with trio.move_on_after(max(0, principal.expires_at - time.time())) as validity:
+            await subscription.run()
+        return Result(
+            meta={**stamp, meta.TOKEN_EXPIRED: True} if validity.cancelled_caught else stamp
+        )
+    finally:
+        engine.on_drain.discard(end)
+        core.subscriptions.remove(subscription)
 
 
 def _check_limits(call: Call, wanted: SubscriptionFilter) -> None:
@@ -73,10 +78,10 @@ def _grant(call: Call, wanted: SubscriptionFilter) -> SubscriptionFilter:
     uris = wanted.resource_subscriptions if core.resources.offered else None
     for uri in uris or ():
         if found := core.resources.find(uri):
-            found[0].handler.check_scopes(round)
+            found[0].handler.check_scopes(round.peer)
     if wanted.task_ids:
         require_capabilities(TASKS, round.meta.capabilities)
-    tasks = [id for id in wanted.task_ids or () if core.tasks.may_listen(id, round.owner)]
+    tasks = [id for id in wanted.task_ids or () if core.tasks.may_listen(id, round.peer)]
     return SubscriptionFilter(
         tools_list_changed=(wanted.tools_list_changed and core.tools.offered) or None,
         prompts_list_changed=(wanted.prompts_list_changed and core.prompts.offered) or None,
@@ -90,5 +95,5 @@ def _topics(call: Call, granted: SubscriptionFilter) -> set[str]:
     return {
         *methods.list_changes(granted),
         *map(resource_topic, granted.resource_subscriptions or ()),
-        *(task_topic(id, call.round.owner) for id in granted.task_ids or ()),
+        *(task_topic(id, call.round.peer.owner) for id in granted.task_ids or ()),
     }

@@ -93,9 +93,8 @@ async def _run_middleware(
 
 async def _run_method(call: Call, first: Round, method: Method, request: Request) -> Any:
     round, message = call.round, request._message
-    if (
-        round is not first
-    ):  # it has been run once and asked a question, so a retry awaits the answer
+    # If it has been run once and asked a question, it is a retry that awaits the answer.
+    if round is not first:
         assert round.request.id is not None
         params = {**message.params, "_meta": round.request.meta}
         message = jsonrpc.Request.build(round.request.id, message.method, params)

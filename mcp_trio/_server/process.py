@@ -8,13 +8,16 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 import trio
 
 from .._nursery import open_background
+from .._protocol.limits import MIB
 from .running import Running
 
 
 def run_process(serve: Callable[..., Awaitable[None]]) -> None:
     """Run `serve(task_status=)`. One signal stops it gracefully, and a second at once."""
     _raise_descriptor_limit()
+    _keep_large_blocks()
     trio.run(_serve_until_signalled, serve)
+    gc.freeze()  # the interpreter's last collection would take longer than the shutdown
 
 
 class _Supervisor(trio.TaskStatus[Running]):
@@ -35,6 +38,7 @@ class _Supervisor(trio.TaskStatus[Running]):
     async def obey(self, signals: AsyncIterator[int]) -> None:
         await anext(signals)
         if self._running:
+            gc.freeze()  # collecting among connections that are about to go would delay the exit
             self._running.shutdown()
             await anext(signals)
         self.scope.cancel()
@@ -47,6 +51,15 @@ async def _serve_until_signalled(serve: Callable[..., Awaitable[None]]) -> None:
             nursery.start_soon(supervisor.obey, signals)
             with supervisor.scope:
                 await serve(task_status=supervisor)
+
+
+def _keep_large_blocks() -> None:
+    """Have glibc reuse the memory of large messages.
+
+    It gives each large block back to the kernel, and faults the next in page by page, until it has
+    seen one of that size freed. This one is never touched, and is just under the most that counts.
+    """
+    bytes(31 * MIB)
 
 
 def _raise_descriptor_limit() -> None:

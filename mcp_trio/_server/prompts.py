@@ -33,9 +33,8 @@ class PromptEntry(Entry):
     async def answer(self, call: Call) -> Result:
         self.handler.authorize(call.round)
         try:
-            arguments = self.handler.signature.bind_text(
-                decode(call.round.request.arguments or b"{}") or {}
-            )
+            texts = decode(call.round.request.arguments or b"{}") or {}
+            arguments = await self.handler.signature.read_text(texts)
         except (InvalidArguments, *DECODE_ERRORS) as error:
             raise RpcError(INVALID_PARAMS, str(error)) from None
         value = await self.handler.run(call, arguments)

@@ -1,5 +1,6 @@
 """What a handler can ask a client, and how the answers are read."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -16,6 +17,7 @@ T = TypeVar("T")
 AnswerT = TypeVar("AnswerT", covariant=True)
 
 _DEFAULT_MAX_TOKENS = 1024
+_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*:\S")
 _EMPTY_FORM: types.JsonObject = {"type": "object", "properties": {}}
 
 _form_of_type = lru_cache(256)(Form)
@@ -46,6 +48,8 @@ class Elicit(Question[T]):
             raise TypeError("A question has a form or a URL, not both")
         self._form = None
         if url is not None:
+            if not _URL.match(url):
+                raise ValueError(f"{url!r} is not a URL: it needs a scheme, such as https://")
             params = types.ElicitRequestParams(message, url=url, mode="url")
         elif kind is None:
             params = types.ElicitRequestParams(message, _EMPTY_FORM, mode="form")
@@ -57,8 +61,6 @@ class Elicit(Question[T]):
     def read(self, response: object) -> T:
         """The validated form. A refusal raises `Declined`, and an invalid answer `ValueError`."""
         result = _convert(response, types.ElicitResult)
-        if result.action != "accept":
-            raise Declined(result.action)
         try:
             return cast(T, self._form.read(result.content) if self._form else None)
         except InvalidArguments as error:
@@ -139,6 +141,13 @@ def capabilities_for(requests: Iterable[types.InputRequest]) -> types.JsonObject
 
 
 def _convert(response: object, kind: type[T]) -> T:
+    """The response as `kind`. Any question can be refused in the way that a form is."""
+    if isinstance(response, types.ElicitResult):
+        action = response.action
+    else:
+        action = response.get("action", "accept") if isinstance(response, dict) else "accept"
+    if action in ("decline", "cancel"):
+        raise Declined(action)
     try:
         return msgspec.convert(response, kind)
     except msgspec.ValidationError as error:

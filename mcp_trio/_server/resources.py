@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 import msgspec
 
 from .. import types
+from .._protocol.encoding import to_json
 from .._protocol.errors import INVALID_PARAMS, ResourceNotFound, RpcError, quoted
 from .._protocol.methods import RESOURCES_CHANGED
 from .._protocol.uri_template import TemplateIndex, UriTemplate, normalize_uri
@@ -20,7 +21,7 @@ from .handler import Handler, HandlerOptions, check_options
 from .middleware import through_layers
 from .questions import InputRequired
 from .retries import seal_questions
-from .schemas import InvalidArguments, to_json
+from .schemas import InvalidArguments
 
 if TYPE_CHECKING:
     from .core import Core
@@ -50,6 +51,8 @@ class ResourceEntry(Entry):
         cls, core: Core, uri: str, function: Callable[..., Any], options: ResourceOptions
     ) -> Self:
         check_options(options, ResourceOptions)
+        if ":" not in uri and not uri.startswith("{"):
+            raise ValueError(f"{uri!r} is not a URI: give it a scheme, as in notes://{uri}")
         template, handler = UriTemplate(uri), Handler(core, function, options)
         _check_parameters(template, handler)
         fields = handler.described()
@@ -70,7 +73,7 @@ class ResourceEntry(Entry):
     async def answer(self, uri: str, variables: Variables, call: Call) -> types.Result:
         self.handler.authorize(call.round)
         try:
-            arguments = self.handler.signature.bind_text(variables)
+            arguments = await self.handler.signature.read_text(variables)
         except InvalidArguments as error:
             message = f"Invalid resource URI {quoted(uri)}: {error}"
             raise RpcError(INVALID_PARAMS, message, {"uri": uri}) from None
@@ -100,9 +103,8 @@ class ResourceEntry(Entry):
         elif isinstance(value, bytes | bytearray | memoryview):
             contents = types.ResourceContents(uri, None, bytes(value), "application/octet-stream")
         else:
-            contents = types.ResourceContents(
-                uri, to_json(value).decode(), None, "application/json"
-            )
+            text = to_json(value).decode()
+            contents = types.ResourceContents(uri, text, mime_type="application/json")
         contents.mime_type = self.descriptor.mime_type or contents.mime_type
         return [contents]
 
@@ -115,16 +117,18 @@ class Templates(Catalog[ResourceEntry]):
         self.with_lister: dict[str, ResourceEntry] = {}
 
     def add(self, entry: ResourceEntry) -> None:
-        self.check_free(entry)
-        self.index.add(entry.template, entry)
-        if entry.lister:
-            self.with_lister[entry.key] = entry
-        super().add(entry)
+        with self._changing:
+            self.check_free(entry)
+            self.index.add(entry.template, entry)
+            if entry.lister:
+                self.with_lister[entry.key] = entry
+            super().add(entry)
 
     def remove(self, key: str) -> None:
-        super().remove(key)
-        self.index.remove(key)
-        self.with_lister.pop(key, None)
+        with self._changing:
+            super().remove(key)
+            self.index.remove(key)
+            self.with_lister.pop(key, None)
 
 
 class Resources:

@@ -9,6 +9,7 @@ import msgspec
 
 from .._protocol.capabilities import require_capabilities
 from .._protocol.codec import DECODE_ERRORS, decode
+from .._protocol.encoding import to_json
 from .._protocol.errors import INTERNAL_ERROR, INVALID_PARAMS, RpcError, quoted
 from .._protocol.jsonrpc import Request
 from ..types import (
@@ -21,7 +22,6 @@ from ..types import (
 )
 from .call import Call, Round
 from .questions import InputRequired, as_input_request, capabilities_for
-from .schemas import to_json
 
 # Responses carry no tag, but each kind has a member that the others lack.
 _RESPONSE_TYPES: dict[str, type[InputResponse]] = {
@@ -46,7 +46,7 @@ def binding(round: Round) -> bytes:
         arguments = decode(request.arguments or b"{}") or {}
     except DECODE_ERRORS as error:
         raise RpcError(INVALID_PARAMS, f"Invalid params: arguments: {error}") from None
-    facts = (round.engine.core.info.name, round.owner, request.method, request.name, arguments)
+    facts = (round.engine.core.info.name, round.peer.owner, request.method, request.name, arguments)
     return sha256(msgspec.json.encode(facts, order="sorted")).digest()
 
 

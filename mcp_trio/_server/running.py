@@ -7,7 +7,7 @@ from typing import final
 
 import trio
 
-from .._nursery import open_background, open_nursery
+from .._nursery import call_soon, open_background, open_nursery, runs_here
 from .core import Core
 from .engine import Engine
 from .lifetime import Lifetime
@@ -43,12 +43,13 @@ class Running:
         Listen streams get their final result, idle connections close, and busy requests have
         `shutdown_grace` to finish. Cancel the scope around `serve` to stop at once.
         """
-        if trio.lowlevel.in_trio_task():
+        if runs_here(self._token):
             self._engine.drain()
         else:
-            self._token.run_sync_soon(self._engine.drain)
+            call_soon(self._token, self._engine.drain)
 
     def statistics(self) -> Statistics:
+        """What the server holds just now."""
         core = self._engine.core
         return Statistics(
             connections=self._engine.connections,
@@ -88,6 +89,6 @@ async def serve(
 
 async def _enforce_grace(engine: Engine, endpoints: trio.CancelScope) -> None:
     await engine.wait_for_drain()
-    await trio.sleep(engine.limits.shutdown_grace)
+    await trio.sleep_until(engine.grace_deadline)
     engine.abort()
     endpoints.deadline = trio.current_time() + _FAREWELL_SECONDS

@@ -4,14 +4,17 @@ A change is encoded once and written straight to every stream that is keeping up
 has fallen behind has its task woken, and its repeated changes are merged while it waits.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import trio
 
+from .._nursery import call_soon, runs_here
 from .._protocol import meta
 from .._protocol.codec import encode
 from .._protocol.errors import RpcError, over_limit
 from .._protocol.jsonrpc import encode_notification
+from .._protocol.methods import TASK_UPDATED, UNFINISHED
 from ..types import JsonObject
 from .call import Round
 
@@ -27,18 +30,26 @@ class Change(NamedTuple):
     method: str
     params: JsonObject
 
+    @property
+    def is_last(self) -> bool:
+        """Whether its topic can never change again."""
+        return self.method == TASK_UPDATED and self.params["status"] not in UNFINISHED
 
-def frame_before_id(method: str, params: JsonObject) -> bytes:
-    """A notification, cut off where its subscription's id goes."""
-    frame = encode_notification(method, {**params, "_meta": {meta.SUBSCRIPTION_ID: 0}})
-    return frame[: -len(_AFTER_ID) - 1]
+    def frame_before_id(self) -> bytes:
+        """Its notification, cut off where a subscription's id goes."""
+        stamp = {meta.SUBSCRIPTION_ID: 0}
+        frame = encode_notification(self.method, {**self.params, "_meta": stamp})
+        return frame[: -len(_AFTER_ID) - 1]
 
 
 class Subscription:
-    __slots__ = ("_backlog", "_ending", "_error", "_over", "_round", "_wakeup", "topics")
+    """One listen stream. It ends by itself once none of its topics can change again."""
+
+    __slots__ = ("_backlog", "_ending", "_error", "_live", "_over", "_round", "_wakeup", "topics")
 
     def __init__(self, round: Round, topics: set[str]) -> None:
         self.topics = topics
+        self._live = len(topics)
         self._ending = encode(round.request.id) + _AFTER_ID
         self._round = round
         self._backlog: dict[str, bytes] = {}
@@ -46,16 +57,24 @@ class Subscription:
         self._over = False
         self._error: RpcError | None = None
 
-    def deliver(self, topic: str, frame_start: bytes) -> None:
+    def has_scopes(self, scopes: frozenset[str]) -> bool:
+        principal = self._round.peer.principal
+        return principal is not None and scopes <= principal.scopes
+
+    def deliver(self, topic: str, frame_start: bytes, is_last: bool) -> None:
         if self._over:
             return
-        if not (self._backlog or self._round.backed_up):
+        if self._backlog or self._round.backed_up:
+            self._backlog[topic] = frame_start
+            self._wakeup.set()
+            if len(self._backlog) > (limit := self._round.engine.limits.max_pending_events):
+                self.end(over_limit("The listener is too slow", "max_pending_events", limit))
+        else:
             self._round.notify(frame_start + self._ending)
-            return
-        self._backlog[topic] = frame_start
-        self._wakeup.set()
-        if len(self._backlog) > (limit := self._round.engine.limits.max_pending_events):
-            self.end(over_limit("The listener is too slow", "max_pending_events", limit))
+        if is_last:
+            self._live -= 1
+            if not self._live:
+                self.end()
 
     def end(self, error: RpcError | None = None) -> None:
         if not self._over:
@@ -64,7 +83,7 @@ class Subscription:
 
     async def run(self) -> None:
         """Feed the backlog to the stream as it catches up, until the subscription is ended."""
-        while not self._over:
+        while not self._over or (self._backlog and not self._error):
             await self._wakeup.wait()
             self._wakeup = trio.Event()
             while self._backlog and not self._error:
@@ -74,13 +93,23 @@ class Subscription:
             raise self._error
 
 
+class _Broadcast(NamedTuple):
+    """A change on its way out, and the streams that have yet to hear of it."""
+
+    topic: str
+    frame_start: bytes
+    is_last: bool
+    listeners: list[Subscription]
+
+
 class Subscriptions:
-    def __init__(self) -> None:
+    def __init__(self, scopes_to_hear: Callable[[Change], frozenset[str]]) -> None:
+        self._scopes_to_hear = scopes_to_hear
         self._by_topic: dict[str, dict[Subscription, None]] = {}
         self._all: set[Subscription] = set()
         self._token: trio.lowlevel.TrioToken | None = None
-        self._waiting: dict[str, bytes] = {}
-        self._broadcast: tuple[str, bytes, list[Subscription]] | None = None
+        self._waiting: dict[str, Change] = {}
+        self._broadcast: _Broadcast | None = None
 
     @property
     def count(self) -> int:
@@ -101,15 +130,17 @@ class Subscriptions:
             del self._by_topic[topic][subscription]
             if not self._by_topic[topic]:
                 del self._by_topic[topic]
+        if not self._all:  # the event loop may end before it takes another turn
+            self._waiting, self._broadcast = {}, None
 
     def publish(self, change: Change) -> None:
         """Deliver a change to this process's listeners. This is safe from any thread."""
         if change.topic not in self._by_topic or self._token is None:
             return
-        if not _runs_here(self._token):
-            self._token.run_sync_soon(self.publish, change)
+        if not runs_here(self._token):
+            call_soon(self._token, self.publish, change)
             return
-        self._waiting[change.topic] = frame_before_id(change.method, change.params)
+        self._waiting[change.topic] = change
         if not self._broadcast:
             self._take_turn()
 
@@ -127,22 +158,22 @@ class Subscriptions:
 
     def _take_turn(self) -> None:
         if self._deliver_some() and self._token:
-            self._token.run_sync_soon(self._take_turn)
+            call_soon(self._token, self._take_turn)
 
     def _deliver_some(self) -> bool:
         """Write to one turn's worth of streams, and return whether more remain."""
         for _ in range(_STREAMS_PER_TURN):
-            while not (self._broadcast and self._broadcast[2]):
+            while not (self._broadcast and self._broadcast.listeners):
                 self._broadcast = None
                 if not self._waiting:
                     return False
-                topic = next(iter(self._waiting))
-                listeners = list(self._by_topic.get(topic, ()))
-                self._broadcast = (topic, self._waiting.pop(topic), listeners)
-            topic, frame_start, listeners = self._broadcast
-            listeners.pop().deliver(topic, frame_start)
+                self._broadcast = self._prepare(self._waiting.pop(next(iter(self._waiting))))
+            topic, frame_start, is_last, listeners = self._broadcast
+            listeners.pop().deliver(topic, frame_start, is_last)
         return True
 
-
-def _runs_here(token: trio.lowlevel.TrioToken) -> bool:
-    return trio.lowlevel.in_trio_run() and trio.lowlevel.current_trio_token() is token
+    def _prepare(self, change: Change) -> _Broadcast:
+        listeners = list(self._by_topic.get(change.topic, ()))
+        if scopes := self._scopes_to_hear(change):
+            listeners = [listener for listener in listeners if listener.has_scopes(scopes)]
+        return _Broadcast(change.topic, change.frame_before_id(), change.is_last, listeners)

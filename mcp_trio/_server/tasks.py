@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any
 
@@ -18,12 +19,13 @@ from ..types import CreateTaskResult, InputRequest, Result, Task
 from .call import Answer, Call
 from .failures import as_rpc_error
 from .retries import responses_in
-from .seam import Owner
+from .seam import Owner, Peer
 from .shares import Shares
 from .subscriptions import Change
 
 if TYPE_CHECKING:
     from .core import Core
+    from .handler import Handler
 
 # A client is told to poll after a quarter of the task's age, within these bounds.
 _MIN_POLL_MS, _MAX_POLL_MS = 10, 2000
@@ -40,12 +42,13 @@ def task_topic(id: str, owner: Owner) -> str:
 class ServerTask:
     """One task, from its creation until its result expires."""
 
-    def __init__(self, call: Call, running_time: float) -> None:
+    def __init__(self, call: Call, handler: Handler, running_time: float) -> None:
         self._core = call.core
         self._started = trio.current_time()
         self.call: Call | None = call
         self.id = call.core.backend.new_id()
         self.owner, self.caller = call.round.peer.owner, call.round.peer.caller
+        self.handler = handler
         self.kept_bytes = 0
         self.expiry = trio.CancelScope()
         now = _timestamp()
@@ -56,6 +59,11 @@ class ServerTask:
         age_ms = int((trio.current_time() - self._started) * 1000)
         interval = min(max(age_ms // 4, _MIN_POLL_MS), _MAX_POLL_MS)
         return replace(self._status, poll_interval_ms=interval)
+
+    def as_change(self) -> Change:
+        params = decode(encode(self.status))
+        del params["resultType"]
+        return Change(task_topic(self.id, self.owner), TASK_UPDATED, params)
 
     def show_questions(self, requests: dict[str, InputRequest]) -> None:
         if self.call and requests != (self._status.input_requests or {}):
@@ -98,16 +106,14 @@ class ServerTask:
         self.call = None
         ttl_ms = self._ttl_ms(trio.current_time() - self._started)
         self._update(ttl_ms=ttl_ms, input_requests=None, **changes)
-        self._core.backend.keep_task(self._status, self.owner)
+        self._core.backend.keep_task(self._status, self.owner, self.handler.scopes)
         self._core.tasks.expire_later(self, call.round.engine.lifetime.nursery)
 
     def _update(self, **changes: Any) -> None:
         self._status = replace(self._status, last_updated_at=_timestamp(), **changes)
-        topic = task_topic(self.id, self.owner)
-        if self._core.backend.shared or self._core.subscriptions.has_listeners(topic):
-            params = decode(encode(self.status))
-            del params["resultType"]
-            self._core.publish(Change(topic, TASK_UPDATED, params))
+        core = self._core
+        if core.backend.shared or core.subscriptions.has_listeners(task_topic(self.id, self.owner)):
+            core.publish(self.as_change())
 
     def _ttl_ms(self, running_time: float) -> int:
         return int(min((running_time + self._core.limits.task_result_ttl) * 1000, _MAX_TTL_MS))
@@ -143,15 +149,26 @@ class Tasks:
         running_time = call.handler.timeout or limits.task_timeout
         if call.handler.timeout is None:
             call.scope.deadline = trio.current_time() + running_time
-        task = call.task = ServerTask(call, running_time)
+        task = call.task = ServerTask(call, call.handler, running_time)
         self._tasks[task.id] = task
         round.finish(CreateTaskResult(**asdict(task.status)))
         return True
 
-    def may_listen(self, id: str, owner: Owner) -> bool:
-        if task := self._tasks.get(id):
-            return task.owner == owner
-        return self._core.backend.is_remote(id)
+    def may_listen(self, id: str, peer: Peer) -> bool:
+        return bool(self.find(id, peer)) or self._core.backend.is_remote(id)
+
+    def find(self, id: str | None, peer: Peer) -> ServerTask | None:
+        """A peer's own task. Its token must still have the scopes that the tool needs."""
+        task = self._tasks.get(id or "")
+        if task is None or task.owner != peer.owner:
+            return None
+        task.handler.check_scopes(peer)
+        return task
+
+    def outcomes(self, ids: Iterable[str]) -> list[Change]:
+        """What a new listener has missed of those tasks that have already ended."""
+        tasks = map(self._tasks.get, dict.fromkeys(ids))
+        return [task.as_change() for task in tasks if task and not task.call]
 
     async def serve(self, call: Call) -> Answer | None:
         """Answer `tasks/get`, `tasks/update` and `tasks/cancel`."""
@@ -159,12 +176,12 @@ class Tasks:
         require_capabilities(TASKS, round.meta.capabilities)
         if request.name and not self._core.backend.is_local(request.name):
             return await self._core.backend.relay(request.name, call, _unknown(request))
-        return self.answer(request, round.peer.owner)
+        return self.answer(request, round.peer)
 
-    def answer(self, request: Request, owner: Owner) -> Result:
+    def answer(self, request: Request, peer: Peer) -> Result:
         """Answer for one of this worker's tasks, whichever worker took the request."""
-        task = self._tasks.get(request.name or "")
-        if task is None or task.owner != owner:
+        task = self.find(request.name, peer)
+        if task is None:
             raise _unknown(request)
         if request.method == "tasks/get":
             if not task.call:

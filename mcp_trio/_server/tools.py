@@ -63,8 +63,10 @@ class ToolEntry(Entry):
             strict=options.get("strict", False),
             inline_refs=inline_refs,
         )
+        described = handler.described()
         output = ToolOutput(
             handler.signature.return_annotation,
+            name=described["name"],
             output_schema=options.get("output_schema"),
             inline_refs=inline_refs,
             ignore=(InputRequired,),
@@ -73,7 +75,7 @@ class ToolEntry(Entry):
             input_schema=handler.signature.input_schema,
             output_schema=output.schema,
             annotations=msgspec.convert(options.get("annotations"), ToolAnnotations | None),
-            **handler.described(),
+            **described,
         )
         task = options.get("task", False)
         if task not in ("optional", "required", True, False):
@@ -98,7 +100,7 @@ class ToolEntry(Entry):
         if core.rate_limiter.applies_to(handler):
             await core.rate_limiter.charge(round, handler)
         try:
-            arguments = handler.signature.bind(round.request.arguments)
+            arguments = await handler.signature.read(round.request.arguments)
         except InvalidArguments as error:
             if bytes(round.request.arguments)[:1] not in (b"", b"{", b"n"):
                 message = "Invalid params: arguments must be an object"

@@ -16,7 +16,13 @@ class Mailbox:
     """An `Exchange`. `on_abandoned` is called if the caller lets go before the end has come."""
 
     __slots__ = (
-        *("_bytes", "_error", "_limits", "_on_abandoned", "_queue", "_reader", "_writers"),
+        "_bytes",
+        "_error",
+        "_limits",
+        "_on_abandoned",
+        "_queue",
+        "_reader",
+        "_writers",
         "ended",
     )
 
@@ -59,9 +65,8 @@ class Mailbox:
     def shed_load(self) -> None:
         """For a sender that cannot wait: if full, merge repeats, and failing that, give up."""
         if self.full:
-            kept = set(
-                {_identity(item[0]): index for index, item in enumerate(self._queue)}.values()
-            )
+            latest = {_identity(item[0]): index for index, item in enumerate(self._queue)}
+            kept = set(latest.values())
             self._queue = deque(item for index, item in enumerate(self._queue) if index in kept)
             self._bytes = sum(size for _, size in self._queue)
         if self.full and not self.ended:
@@ -78,9 +83,14 @@ class Mailbox:
     def unread(self) -> list[Message]:
         return [message for message, _ in self._queue]
 
+    def take_response(self) -> Message | None:
+        queue = self._queue
+        return queue.popleft()[0] if queue and queue[0][0].method is None else None
+
     async def receive(self) -> Message:
         while not self._queue:
             if self._error:
+                await trio.lowlevel.checkpoint_if_cancelled()  # that may be what closed the link
                 raise self._error
             if self._reader:
                 raise trio.BusyResourceError("another task is already reading these messages")
@@ -99,6 +109,7 @@ class Mailbox:
             self._writers.unpark_all()
         if not self.ended:
             self.give_up(TransportError("The request was abandoned"))
+        self._on_abandoned = _do_nothing  # its owner usually holds this, which makes a cycle
 
     def _wake_reader(self) -> None:
         if reader := self._reader:
@@ -108,6 +119,10 @@ class Mailbox:
     def _stop_waiting(self, _raise_cancel: object) -> trio.lowlevel.Abort:
         self._reader = None
         return trio.lowlevel.Abort.SUCCEEDED
+
+
+def _do_nothing() -> None:
+    pass
 
 
 def _identity(message: Message) -> object:

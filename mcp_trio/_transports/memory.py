@@ -3,6 +3,8 @@
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
+import trio
+
 from .._client.link import Link, LinkOptions, Outgoing
 from .._protocol.codec import DECODE_ERRORS
 from .._protocol.errors import ConnectionLost, InvalidResponse, RpcError, over_limit
@@ -21,6 +23,11 @@ from .mailbox import Mailbox
 async def open_link(server: Server, options: LinkOptions) -> AsyncIterator[Link]:
     if not isinstance(options.auth, Principal | None):
         raise TypeError("In memory there are no tokens: auth= takes the Principal to act as")
+    if server._core.has_lifespan:
+        # A `serve` that `start_soon` has just begun must get to hold it, or this block could not
+        # end before the serving did. The tasks of one turn run in any order.
+        for _ in range(2):
+            await trio.lowlevel.checkpoint()
     async with open_engine(server._core) as engine:
         yield _MemoryLink(engine, Peer(principal=options.auth), options.limits)
 
@@ -35,10 +42,13 @@ class _MemoryLink:
         self._peer = peer
 
     @property
-    def is_shared(self) -> bool:
+    def has_guests(self) -> bool:
         return self._engine.lifetime.guests > 0
 
     async def send(self, request: Outgoing) -> Mailbox:
+        return self.send_nowait(request)
+
+    def send_nowait(self, request: Outgoing) -> Mailbox:
         limits, reply = self._engine.limits, _MemoryReply(self)
         if not self._engine.lifetime.open:
             reply.finish(None)

@@ -57,6 +57,8 @@ for line in sys.stdin:
         stamp = {"io.modelcontextprotocol/subscriptionId": id}
         granted = {"notifications": params["notifications"], "_meta": stamp}
         write(method="notifications/subscriptions/acknowledged", params=granted)
+    elif request["method"] == "tools/list":
+        write(id=id, result={"resultType": "complete", "tools": []})
     elif request["method"] == "tools/call":
         data = globals()[params["name"]](**params["arguments"])
         write(id=id, result={"content": [], "structuredContent": data or {}})

@@ -278,3 +278,11 @@ async def test_a_json_body_over_the_limit_is_not_asked_for_again(scripted, caplo
         with pytest.raises(InvalidResponse, match="max_message_bytes"):
             await client.list_tools()
     assert (len(server.requests), "max_message_bytes" in caplog.text) == (1, True)
+
+
+async def test_a_number_that_json_cannot_hold_is_refused_before_sending(scripted):
+    server = await scripted()
+    async with connect(server.url) as client:
+        with pytest.raises(ValueError, match="NaN"):
+            await client.call_tool("work", {"limit": float("nan")})
+    assert server.requests == []

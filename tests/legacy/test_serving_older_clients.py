@@ -72,7 +72,7 @@ async def test_a_parked_call_ends_as_soon_as_the_client_gives_up(how):
             assert (await harness.receive())["params"] == {"requestId": id}
         else:
             await harness.send({"jsonrpc": "2.0", "id": id, "error": {"code": -1, "message": "no"}})
-            assert "'no'" in (await harness.receive())["error"]["message"]
+            assert (await harness.receive())["result"]["isError"]
         await wait_all_tasks_blocked()
         assert server.events == ["began", "ended"]
 

@@ -3,6 +3,7 @@
 import datetime as dt
 import enum
 import json
+import threading
 import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import InitVar, dataclass, field
@@ -19,6 +20,7 @@ from hypothesis import strategies as st
 from typing_extensions import TypeAliasType
 
 from mcp_trio import Server, connect
+from mcp_trio.testing import Harness, request
 from tests.schemas.models import (
     Box,
     Cat,
@@ -35,7 +37,8 @@ from tests.schemas.models import (
     Tree,
     TreeModel,
 )
-from tests.schemas.serving import called, received, refusal, taking
+from tests.schemas.serving import called, received, refusal, serving, taking
+from tests.serving import eventually
 
 Ratio = enum.Enum("Ratio", {"HALF": 0.5, "ALL": 1.0})
 Odd = TypedDict("Odd", {"content-type": str, "__id": int})
@@ -293,3 +296,42 @@ async def test_every_item_of_a_long_array_is_mended_or_named(changes, outcome):
         result = await client.call_tool("total", {"numbers": numbers})
     assert str(outcome) in result.content[0].text
     assert result.is_error == isinstance(outcome, str)
+
+
+async def test_other_calls_go_on_while_large_arguments_are_read():
+    reading, answered = threading.Event(), threading.Event()
+
+    @dataclass
+    class Slow:
+        padding: str
+
+        def __post_init__(self):
+            reading.set()
+            self.overtaken = answered.wait(5)
+
+    tool = taking(Slow)
+    async with connect(serving(tool)) as client, trio.open_nursery() as nursery:
+        nursery.start_soon(client.call_tool, "tool", {"x": {"padding": " " * 300_000}})
+        await eventually(reading.is_set)
+        await client.list_tools()
+        answered.set()
+    assert tool.received.overtaken
+
+
+@pytest.mark.parametrize(
+    "value", ["1e99999999999999999999", "[" * 5000 + "]" * 5000, '"\\ud800"'], ids=range(3)
+)
+async def test_json_that_python_cannot_hold_is_blamed_on_the_caller(value, caplog):
+    frame = json.dumps(request("tools/call", {"name": "tool", "arguments": {"x": "HERE"}}))
+    async with Harness(serving(taking(list[float]))) as harness:
+        [response] = await harness.exchange(frame.replace('"HERE"', value))
+    assert (
+        response["result"]["isError"]
+        if "result" in response
+        else response["error"]["code"] == -32700
+    )
+    assert caplog.text == ""
+
+
+async def test_every_item_of_a_long_array_is_converted():
+    assert await received(list[int], [1] * 20 + ["2", 3, "4"]) == [1] * 20 + [2, 3, 4]

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 import msgspec
 import pytest
 
-from mcp_trio import Context, Server, connect
+from mcp_trio import Context, Elicit, Server, connect
 from mcp_trio.types import ElicitResult
 from tests.schemas.models import Box, Colour, Level, Point, PointDict, PointModel, PointStruct
 
@@ -80,3 +80,10 @@ async def test_what_a_form_cannot_show_is_refused_before_anyone_is_asked(kind):
     schema, outcome = await asked(kind, {})
     assert schema is None
     assert isinstance(outcome, TypeError)
+
+
+def test_an_endless_list_is_not_read():
+    with pytest.raises(ValueError, match="65536"):
+        Elicit("Which?", list[Literal["a"]]).read(
+            {"action": "accept", "content": {"value": "a," * 40_000}}
+        )

@@ -248,3 +248,8 @@ Server("test").add_tool(echo)
 sys.exit(any(name in sys.modules for name in ("pydantic", "jsonschema_rs")))
 """
     assert subprocess.run([sys.executable, "-c", program], check=False).returncode == 0
+
+
+def test_a_context_with_no_annotation_is_not_taken_for_an_argument():
+    with pytest.raises(TypeError, match="annotate it as Context"):
+        serving(lambda ctx: None)

@@ -146,3 +146,9 @@ async def test_an_error_result_need_not_fit_the_schema():
 async def test_a_hand_written_schema_for_an_array_gets_the_array_itself():
     result = await called(returning(Any, [1]), output_schema={"type": "array"})
     assert result.structured_content == [1]
+
+
+async def test_the_log_names_the_tool_and_what_broke_its_schema(caplog):
+    with pytest.raises(RpcError):
+        await called(returning(list[dict], [(1, 2)]))
+    assert "of tool breaks its output schema at $.result[0], a JSON array" in caplog.text

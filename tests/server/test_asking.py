@@ -345,3 +345,49 @@ async def test_a_tools_state_does_not_resume_through_a_prompt_of_the_same_name()
         state = (await park(client))["requestState"]
         with pytest.raises(RpcError, match="Invalid requestState"):
             await client.request("prompts/get", {"name": "ask", "requestState": state})
+
+
+async def test_a_page_to_visit_must_be_a_url():
+    for url in "", "example.com/in":
+        with pytest.raises(ValueError, match="URL"):
+            Elicit("Sign in", url=url)
+
+
+async def test_a_root_that_is_no_file_uri_is_not_sent():
+    server = Server("test")
+
+    @server.tool
+    async def ask(ctx: Context) -> None:
+        await ctx.roots()
+
+    async with connect(server, on_roots=lambda: ["/home/ada"]) as client:
+        with pytest.raises(ValueError, match="file://"):
+            await client.call_tool("ask")
+
+
+async def test_a_completion_cannot_ask():
+    server = make_server([])
+
+    @server.completion
+    async def suggest(ctx: Context) -> list[str]:
+        return [await ctx.elicit("Which?", str)]
+
+    async with as_client(server) as client:
+        with pytest.raises(RpcError, match="failed unexpectedly"):
+            await client.complete("ask", "topic")
+
+
+async def test_a_state_is_spent_while_the_call_that_it_resumed_is_still_running():
+    server = Server("test")
+
+    @server.tool
+    async def ask(ctx: Context) -> None:
+        await ctx.elicit("Age?", Age)
+        await trio.sleep_forever()
+
+    async with as_client(server) as client, trio.open_nursery() as nursery:
+        nursery.start_soon(resume, client, asked := await park(client))
+        await wait_all_tasks_blocked()
+        with trio.fail_after(5):
+            await assert_refused(client, asked)
+        nursery.cancel_scope.cancel()

@@ -11,9 +11,11 @@ import pytest
 import trio
 
 from mcp_trio import (
+    CacheHint,
     Context,
     Header,
     Limits,
+    RateLimit,
     ResourceNotFound,
     RpcError,
     Server,
@@ -400,3 +402,39 @@ def test_a_header_name_is_used_once_whatever_its_case():
 
     with pytest.raises(ValueError, match="used twice"):
         Server("test").add_tool(tool)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "complaint"),
+    [
+        (lambda server: server.add_extension("search"), "prefix"),
+        (lambda server: server.resource(lambda: ""), "URI"),
+        (
+            lambda server: server.add_resource("a://b", lambda: "", name="b", lister=list),
+            "templates",
+        ),
+        (lambda server: server.add_resource("a://" + "b" * 70_000, lambda: "", name="b"), "65536"),
+        (lambda server: server.completion(lambda typed: []), "not typed"),
+        (lambda server: server.add_tool(lambda: (yield), name="t"), "generator"),
+        (lambda server: server.add_tool(lambda: None, name="t", task="required"), "stateless"),
+        (lambda server: CacheHint(-1), "ttl"),
+        (lambda server: RateLimit(0), "positive"),
+    ],
+    ids=range(9),
+)
+def test_what_could_never_work_is_refused_before_serving(mistake, complaint):
+    with pytest.raises((TypeError, ValueError), match=complaint):
+        mistake(Server("test", stateless=True))
+
+
+@pytest.mark.parametrize("header", ["Proxy-Authorization", "Mcp-Session-Id"])
+async def test_what_lets_a_caller_through_a_proxy_or_into_a_session_is_hidden_too(header):
+    server = Server("test")
+
+    @server.tool
+    async def look(ctx: Context) -> dict:
+        return dict(ctx.headers)
+
+    async with Harness(server, headers={header: "secret"}) as harness:
+        (response,) = await harness.exchange(request("tools/call", {"name": "look"}))
+    assert response["result"]["structuredContent"] == {}

@@ -4,7 +4,7 @@ import pytest
 import trio
 from trio.testing import wait_all_tasks_blocked
 
-from mcp_trio import Limits, RpcError, Server, connect, types
+from mcp_trio import Limits, Principal, RpcError, Server, connect, types
 from mcp_trio.testing import Harness, request
 
 SUBSCRIPTION = "io.modelcontextprotocol/subscriptionId"
@@ -103,3 +103,38 @@ async def test_a_listen_past_a_limit_is_refused_by_name(limit, value, uris):
         with pytest.raises(RpcError, match=limit):
             async with client.listen(resources=uris):
                 pass
+
+
+async def test_a_resource_that_gains_scopes_is_not_reported_to_an_earlier_listener():
+    server = make_server()
+    async with connect(server, auth=Principal("eve")) as client:
+        async with client.listen(resources=["diary://a", "n://a"]) as events:
+            server.add_resource("diary://a", lambda: "", name="diary", scopes=["read"])
+            server.notify_resource_updated("diary://a")
+            server.notify_resource_updated("n://a")
+            assert await anext(events) == types.ResourceUpdated("n://a")
+
+
+@pytest.mark.parametrize(
+    ("change", "wanted", "event"),
+    [
+        (lambda s: s.add_tool(lambda: "", name="new"), "tools", types.ToolListChanged()),
+        (lambda s: s.add_prompt(lambda: "", name="new"), "prompts", types.PromptListChanged()),
+        (lambda s: s.remove_prompt("old"), "prompts", types.PromptListChanged()),
+        (
+            lambda s: s.add_resource("n://", lambda: "", name="new"),
+            "resource_list",
+            types.ResourceListChanged(),
+        ),
+        (lambda s: s.remove_resource("n://{name}"), "resource_list", types.ResourceListChanged()),
+        (Server.notify_resource_list_changed, "resource_list", types.ResourceListChanged()),
+    ],
+    ids=range(6),
+)
+async def test_each_change_to_a_list_is_heard(autojump_clock, change, wanted, event):
+    server = make_server()
+    server.add_prompt(lambda: "", name="old")
+    async with connect(server) as client, client.listen(**{wanted: True}) as events:
+        change(server)
+        with trio.fail_after(1):
+            assert await anext(events) == event

@@ -133,3 +133,16 @@ async def test_a_result_that_asks_nothing_still_has_a_state():
     server = Server("test")
     server.add_tool(lambda table: InputRequired(), name="drop")
     assert (await send(server))["requestState"]
+
+
+async def test_a_method_that_cannot_ask_does_not_show_its_state():
+    server = Server("test")
+    server.add_method("mine/ask", lambda: InputRequired(state="secret"))
+    async with connect(server) as client:
+        with pytest.raises(RpcError, match="failed unexpectedly"):
+            await client.request("mine/ask")
+
+
+async def test_no_two_states_share_a_salt():
+    server = make_server()
+    assert len({(await send(server))["requestState"][:20] for _ in range(3)}) == 3

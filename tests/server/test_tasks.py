@@ -6,7 +6,17 @@ from contextlib import suppress
 import pytest
 import trio
 
-from mcp_trio import Context, Limits, Principal, RpcError, Server, TaskHandle, ToolError, connect
+from mcp_trio import (
+    Context,
+    InputRequired,
+    Limits,
+    Principal,
+    RpcError,
+    Server,
+    TaskHandle,
+    ToolError,
+    connect,
+)
 from mcp_trio.testing import Harness, request
 from tests.serving import serving, text_of
 
@@ -187,3 +197,20 @@ async def test_kept_results_stay_within_the_servers_budget():
             with suppress(RpcError):
                 await client.start_tool("job")
         assert running.statistics().buffered_bytes < 700_000
+
+
+async def test_a_task_needs_its_tools_scopes_on_every_request():
+    server = Server("test")
+    server.add_tool(lambda: "secret", name="job", task="required", scopes=["read"])
+    async with connect(server, auth=Principal("ann", scopes={"read"})) as before:
+        task = await before.start_tool("job")
+        async with connect(server, auth=Principal("ann")) as after:
+            with pytest.raises(RpcError, match="scope"):
+                await after.task(task.id).result()
+
+
+async def test_a_task_cannot_end_by_asking():
+    server = Server("test")
+    server.add_tool(lambda: InputRequired(state=1), name="job", task="required")
+    async with connect(server) as client:
+        assert (await client.call_tool("job")).is_error

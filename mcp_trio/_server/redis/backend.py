@@ -99,7 +99,7 @@ class RedisBackend(Backend):
     def check_listening(self) -> None:
         self._joined()
 
-    def keep_task(self, finished: Task, owner: Owner, scopes: frozenset[str] = frozenset()) -> None:
+    def keep_task(self, finished: Task, owner: Owner, scopes: frozenset[str]) -> None:
         if self._member:
             self._member.backlog.keep_task(finished, owner, scopes)
 

@@ -135,8 +135,7 @@ class Answering:
         core = self._engine.core
         assert request.id is not None
         try:
-            core.tasks.find(request.name, peer)  # it checks the scopes
-            result = core.tasks.answer(request, peer.owner)
+            result = core.tasks.answer(request, peer)
             frame = encode_result(request.id, core.signed(result))
             core.check_size(frame)
         except Exception as failure:

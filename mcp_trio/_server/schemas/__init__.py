@@ -1,6 +1,5 @@
 """Annotations to JSON Schema, JSON to arguments, and return values to results."""
 
-from .encoding import to_json
 from .forms import Form
 from .metadata import Header
 from .output import ToolOutput
@@ -8,4 +7,4 @@ from .problems import InvalidArguments
 from .repair import Repair
 from .signature import Signature
 
-__all__ = ["Form", "Header", "InvalidArguments", "Repair", "Signature", "ToolOutput", "to_json"]
+__all__ = ["Form", "Header", "InvalidArguments", "Repair", "Signature", "ToolOutput"]

@@ -7,9 +7,10 @@ from typing import Any
 import msgspec
 
 from ..._protocol.codec import decode
+from ..._protocol.errors import place
 from ..._protocol.json_schema import OwnSchema
 from ...types import JsonObject
-from .problems import InvalidArguments, Mismatch, place
+from .problems import InvalidArguments, Mismatch
 from .repair import Leniency, Repair
 
 Reader = Callable[[bytes | msgspec.Raw], Any]

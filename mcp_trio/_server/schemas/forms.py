@@ -7,6 +7,7 @@ from ..._protocol.codec import decode, encode
 from ..._protocol.json_schema import OwnSchema
 from ...types import JsonObject
 from .binder import Reader, bind, enforcing
+from .problems import InvalidArguments
 from .publish import publish
 from .records import make_field, stand_in
 from .translate import Translator
@@ -20,6 +21,8 @@ _KEYWORDS = {
     "array": ("minItems", "maxItems", "items"),
 }
 _FORMATS = ("email", "uri", "date", "date-time")
+# An answer is read on the event loop, and each item of a list may take a step in Python.
+_MAX_LIST_LENGTH = 65_536
 
 
 class Form:
@@ -52,7 +55,12 @@ class Form:
 
     def read(self, content: JsonObject | None) -> Any:
         """The answer as a value of the form's type. Raises `InvalidArguments`."""
-        return bind(self._read, encode(content or {}), self.schema, "text")
+        content = content or {}
+        for name, field in self.schema["properties"].items():
+            value = content.get(name) if field.get("type") == "array" else None
+            if isinstance(value, list | str) and len(value) > _MAX_LIST_LENGTH:
+                raise InvalidArguments(f"`{name}`: its length is over {_MAX_LIST_LENGTH}")
+        return bind(self._read, encode(content), self.schema, "text")
 
 
 def _sole(value: Any) -> Any:

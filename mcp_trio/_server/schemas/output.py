@@ -3,6 +3,7 @@
 import functools
 import inspect
 import logging
+import operator
 import types
 import typing
 from typing import Annotated, Any
@@ -10,12 +11,11 @@ from typing import Annotated, Any
 import msgspec
 
 from ..._protocol.codec import decode
-from ..._protocol.errors import INTERNAL_ERROR, RpcError, ToolError
+from ..._protocol.encoding import NotFinite, to_json
+from ..._protocol.errors import INTERNAL_ERROR, RpcError, ToolError, place
 from ..._protocol.json_schema import OwnSchema
 from ...types import CallToolResult, ContentBlock, JsonObject, TextContent
-from .encoding import NotFinite, to_json
-from .problems import place
-from .publish import DEFINITIONS, publish
+from .publish import DEFINITIONS, json_type, publish
 from .translate import Translator, union_members
 
 logger = logging.getLogger("mcp_trio.server")
@@ -32,11 +32,13 @@ class ToolOutput:
         self,
         return_annotation: Any,
         *,
+        name: str,
         output_schema: JsonObject | None = None,
         inline_refs: bool = True,
         ignore: tuple[type, ...] = (),
     ) -> None:
         self.schema = output_schema
+        self._name = name
         self._decoder: msgspec.json.Decoder[Any] | None = None
         self._wraps = True
         members = [member for member in union_members(return_annotation) if member not in ignore]
@@ -99,9 +101,11 @@ class ToolOutput:
         return OwnSchema(self.schema or {}, "the return type's schema")
 
     def _enforce(self, structured: bytes) -> None:
-        if fault := self._validator.first_fault(decode(structured)):
+        if fault := self._validator.first_fault(value := decode(structured)):
             path, text = fault
-            logger.error("A tool's result breaks its output schema at $%s: %s", place(path), text)
+            found = json_type(functools.reduce(operator.getitem, path, value))
+            message = "The result of %s breaks its output schema at $%s, a JSON %s: %s"
+            logger.error(message, self._name, place(path), found, text)
             raise RpcError(INTERNAL_ERROR, "The tool's result does not match its output schema")
 
 

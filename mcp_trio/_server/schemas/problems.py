@@ -1,15 +1,12 @@
 """What is wrong with a value, and where, in words short enough to show to a model."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
-from ..._protocol.errors import quoted
+from ..._protocol.errors import place, problem, quoted
 
 MAX_PROBLEMS = 8
-_MAX_PROBLEM_LENGTH = 500
 _MSGSPEC_PLACE = re.compile(r"(.*) - at (?:`key` in )?`\$(.*)`", re.DOTALL)
-
-Path = Sequence[str | int]
 
 
 class InvalidArguments(Exception):
@@ -43,21 +40,6 @@ class Mismatch(Exception):
 
     def problems(self) -> list[str]:
         return [problem(place(self._path) + where, text) for where, text in self._faults]
-
-
-def place(path: Path) -> str:
-    """A path as Python would spell it, such as `.items[0].name`."""
-    return "".join(
-        f".{key[:60]}" if isinstance(key, str) and key.isidentifier() else f"[{quoted(key, 60)}]"
-        for key in path
-    )
-
-
-def problem(where: str, text: str) -> str:
-    if len(where) > 200:
-        where = f"{where[:100]} ... {where[-100:]}"
-    line = f"`{where.removeprefix('.')}`: {text}" if where else text
-    return line if len(line) <= _MAX_PROBLEM_LENGTH else line[:_MAX_PROBLEM_LENGTH] + "..."
 
 
 def listed(values: Iterable[object]) -> str:

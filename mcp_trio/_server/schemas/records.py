@@ -15,7 +15,7 @@ from msgspec.structs import asdict, astuple
 
 from .metadata import as_field_info
 from .problems import Mismatch
-from .shape import Finish
+from .shape import Finish, struct_layout
 
 
 class Field(NamedTuple):
@@ -88,10 +88,9 @@ def record_fields(cls: Any, *, output: bool) -> list[Field]:
 
 
 def layout(cls: Any) -> dict[str, Any]:
-    """The options of `msgspec.Struct` that say how `cls` looks as JSON."""
+    """The options with which a stand-in looks like `cls` as JSON."""
     if issubclass(cls, msgspec.Struct):
-        config = cls.__struct_config__
-        return {key: getattr(config, key) for key in ("tag", "tag_field", "array_like")}
+        return struct_layout(cls)
     return {"array_like": _is_named_tuple(cls)}
 
 

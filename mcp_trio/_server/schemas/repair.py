@@ -11,10 +11,10 @@ from typing import Any, Literal
 
 import msgspec
 
-from ..._protocol.errors import quoted
+from ..._protocol.errors import place, problem, quoted
 from ..._protocol.json_schema import resolve_pointer
 from ...types import JsonObject
-from .problems import MAX_PROBLEMS, listed, place, problem
+from .problems import MAX_PROBLEMS, listed
 from .publish import json_type
 
 Leniency = Literal["strict", "json", "text"]
@@ -63,7 +63,7 @@ class Repair:
     """
 
     def __init__(
-        self, data: bytes | msgspec.Raw, schema: JsonObject, leniency: Leniency, focus: str
+        self, data: bytes | msgspec.Raw, schema: JsonObject, leniency: Leniency, focus: str = ""
     ) -> None:
         self.problems: list[str] = []
         self.places: list[str] = []

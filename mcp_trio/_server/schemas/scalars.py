@@ -10,8 +10,8 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
+from ..._protocol.encoding import to_plain
 from ...types import JsonObject
-from .encoding import to_plain
 from .problems import Mismatch
 from .publish import json_type
 from .shape import Shape, construct

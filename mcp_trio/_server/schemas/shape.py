@@ -92,12 +92,16 @@ def _is_decodable(members: Sequence[Shape]) -> bool:
     return len(set(outlines)) == len(outlines)
 
 
+def struct_layout(struct: Any) -> dict[str, Any]:
+    """The options of a `msgspec.Struct` that say how it looks as JSON."""
+    config = struct.__struct_config__
+    return {key: getattr(config, key) for key in ("tag", "tag_field", "array_like")}
+
+
 def _outline(wire: Any) -> Any:
     """`wire` without what it contains, which may be a struct that is still being defined."""
     if isinstance(wire, msgspec.StructMeta):
-        config = wire.__struct_config__
-        options: Any = {key: getattr(config, key) for key in ("tag", "tag_field", "array_like")}
-        return msgspec.defstruct(wire.__name__, [], **options)
+        return msgspec.defstruct(wire.__name__, [], **struct_layout(wire))
     origin = getattr(wire, "__origin__", None)
     if hasattr(wire, "__metadata__"):
         return _outline(origin)

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 from typing import Annotated, Any
 
 import msgspec
+import trio
 
 from ..._protocol.codec import encode
 from ..._protocol.json_schema import OwnSchema
@@ -23,6 +24,11 @@ from .shape import Shape, finish_values
 from .translate import Translator, union_members
 
 _EMPTY = inspect.Parameter.empty
+_SCALAR_TYPES = ("string", "integer", "number", "boolean")
+# Each item in arguments may take a step in Python, and more than this could take seconds.
+_MAX_BYTES_ON_THE_LOOP = 256 * 1024
+# One thread at a time, since each one that computes takes turns at the GIL with the event loop.
+_reading_thread = trio.lowlevel.RunVar[trio.CapacityLimiter]("reading_thread")
 
 
 class Signature:
@@ -73,6 +79,9 @@ class Signature:
             if input_schema.get("type") != "object":
                 raise ValueError('input_schema must have "type": "object"')
         self.input_schema: JsonObject = input_schema
+        self._takes_only_scalars = closed and all(
+            each.get("type") in _SCALAR_TYPES for each in input_schema["properties"].values()
+        )
 
     @property
     def return_annotation(self) -> Any:
@@ -87,17 +96,25 @@ class Signature:
             for name, each in self.input_schema.get("properties", {}).items()
         ]
 
-    def bind(self, arguments: msgspec.Raw | bytes) -> dict[str, Any]:
-        """Keyword arguments from a JSON object. Raises `InvalidArguments`."""
-        bound: dict[str, Any] = bind(
-            self._read, arguments or b"{}", self.input_schema, self._leniency
-        )
+    async def read(
+        self, arguments: msgspec.Raw | bytes, leniency: Leniency | None = None
+    ) -> dict[str, Any]:
+        """Keyword arguments from a JSON object. Raises `InvalidArguments`.
+
+        Only large arguments make this a checkpoint.
+        """
+        job = (self._read, arguments or b"{}", self.input_schema, leniency or self._leniency)
+        if len(arguments) <= _MAX_BYTES_ON_THE_LOOP or self._takes_only_scalars:
+            bound: dict[str, Any] = bind(*job)
+        else:
+            _reading_thread.set(limiter := _reading_thread.get(trio.CapacityLimiter(1)))
+            work = functools.partial(bind, *job)
+            bound = await trio.to_thread.run_sync(work, abandon_on_cancel=True, limiter=limiter)
         return bound
 
-    def bind_text(self, values: Mapping[str, str | list[str]]) -> dict[str, Any]:
+    async def read_text(self, values: Mapping[str, str | list[str]]) -> dict[str, Any]:
         """Keyword arguments from a prompt's arguments or a URI's variables."""
-        bound: dict[str, Any] = bind(self._read, encode(values), self.input_schema, "text")
-        return bound
+        return await self.read(encode(values), "text")
 
     def _fields(self, parameters: list[inspect.Parameter]) -> tuple[list[Field], Any]:
         """The named arguments, and the type of `**kwargs` if there is one."""
@@ -106,6 +123,8 @@ class Signature:
             label = f"parameter {parameter.name!r}"
             if parameter.kind in (parameter.POSITIONAL_ONLY, parameter.VAR_POSITIONAL):
                 raise TypeError(f"{label} cannot be given by name")
+            if parameter.name == "ctx" and parameter.annotation is _EMPTY:
+                raise TypeError(f"{label} would be an argument: annotate it as Context")
             annotation = self._resolve(parameter.annotation, label)
             if parameter.kind is parameter.VAR_KEYWORD:
                 rest = annotation

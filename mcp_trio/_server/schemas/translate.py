@@ -15,9 +15,9 @@ from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 
+from ..._protocol.encoding import to_plain
 from ...types import JsonObject
 from .docstrings import parse_docstring
-from .encoding import to_plain
 from .metadata import Metadata, read_metadata
 from .publish import DEFINITIONS, with_references
 from .records import Field, finish_record, is_record, layout, record_fields, stand_in

@@ -1,42 +1,58 @@
-"""The replies to a JSON-RPC batch, gathered into one."""
+"""The replies to a JSON-RPC batch, gathered into one message within the server's limits."""
 
-from ..._protocol.errors import RpcError
+from ..._protocol.budget import Accumulator
+from ..._protocol.errors import RpcError, over_limit
+from ..._protocol.jsonrpc import encode_error
+from ..._server.engine import Engine
 from ..._server.seam import Handle, Reply
+from ...types import RequestId
+from .relay import Relay
 
 
 class Batch:
-    """The `Reply` for each member, and the transport's `Handle` for them all."""
+    """The transport's `Handle` for all the members."""
 
-    def __init__(self, reply: Reply) -> None:
+    def __init__(self, engine: Engine, reply: Reply) -> None:
+        self._engine = engine
         self._reply = reply
-        self._frames: list[bytes] = []
+        self._gathered = Accumulator(engine.budget)
+        self._refusals: list[bytes] = []  # small, and sent in place of what did not fit
         self._awaited = 1  # for `seal`, so that a quick member cannot end the batch
         self.members: list[Handle] = []
 
-    def expect(self) -> None:
+    def expect(self, id: RequestId | None) -> Reply:
         self._awaited += 1
+        return _Member(self, id, self._reply)
 
     def seal(self) -> None:
         """No more members will come."""
-        self.finish(None)
+        self.take(None, None)
 
     def cancel(self) -> None:
         for member in self.members:
             member.cancel()
+        self._gathered.clear()
 
-    @property
-    def backed_up(self) -> bool:
-        return self._reply.backed_up
-
-    async def drained(self) -> None:
-        await self._reply.drained()
-
-    def notify(self, frame: bytes) -> None:
-        self._reply.notify(frame)
-
-    def finish(self, frame: bytes | None, error: RpcError | None = None) -> None:
-        if frame is not None:
-            self._frames.append(frame)
+    def take(self, id: RequestId | None, frame: bytes | None) -> None:
+        if frame is not None and (refusal := self._keep(b"," + frame)):
+            self._refusals.append(b"," + encode_error(id, refusal))
         self._awaited -= 1
         if not self._awaited:
-            self._reply.finish(b"[%b]" % b",".join(self._frames) if self._frames else None)
+            frames = b"".join([self._gathered.take(), *self._refusals])
+            self._reply.finish(b"[%b]" % frames[1:] if frames else None)
+
+    def _keep(self, piece: bytes) -> RpcError | None:
+        limit = self._engine.limits.max_message_bytes
+        if self._gathered.size + len(piece) >= limit:
+            return over_limit("The batch's replies are too large", "max_message_bytes", limit)
+        return None if self._gathered.add(piece) else self._engine.budget.refusal()
+
+
+class _Member(Relay):
+    def __init__(self, batch: Batch, id: RequestId | None, reply: Reply) -> None:
+        super().__init__(reply)
+        self._batch = batch
+        self._id = id
+
+    def finish(self, frame: bytes | None, error: RpcError | None = None) -> None:
+        self._batch.take(self._id, frame)

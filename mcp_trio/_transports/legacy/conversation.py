@@ -6,6 +6,8 @@ the answers go back to the engine in a retry. The client sees a single request t
 
 from __future__ import annotations
 
+import logging
+import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -20,6 +22,7 @@ from ..._protocol.errors import (
     RpcError,
     over_limit,
     quoted,
+    shutting_down,
 )
 from ..._protocol.jsonrpc import (
     Message,
@@ -29,14 +32,20 @@ from ..._protocol.jsonrpc import (
     encode_request,
     encode_result,
 )
-from ..._protocol.methods import CANCELLED
+from ..._protocol.methods import CANCELLED, PROGRESS
 from ..._server.call import Round
+from ..._server.parked import PARKED_PREFIX
 from ..._server.seam import Peer, Reply
 from ...types import JsonObject, RequestId
+from .relay import Relay
 from .revisions import older_error
 
 if TYPE_CHECKING:
     from .session import Session
+
+logger = logging.getLogger("mcp_trio.server")
+
+_USER_REJECTED = -1
 
 
 class _Answer(msgspec.Struct):
@@ -46,18 +55,19 @@ class _Answer(msgspec.Struct):
 _decode_answer = msgspec.json.Decoder(_Answer).decode
 
 
-class Conversation:
+class Conversation(Relay):
     """The engine's `Reply`, and the transport's `Handle`. `translate` makes the final result."""
 
     def __init__(self, session: Session, id: RequestId, peer: Peer, reply: Reply) -> None:
+        super().__init__(reply)
         self.id = id
         self._session = session
         self._peer = peer
-        self._reply = reply
         self._rounds: list[Round] = []  # the first, whose call may be parked, and the latest
         self._silent_rounds = 0
         self._asked: dict[str, str] = {}  # the key of each open question, by its request's id
         self._retry: JsonObject = {}
+        self._progress = -math.inf
         self._over = False
 
     @property
@@ -87,35 +97,38 @@ class Conversation:
         self._end()
 
     def abort(self) -> None:
-        """Cancel, when it is not the transport that asks and so it must be told."""
+        """Cancel at the client's wish, of which the transport has not heard."""
         self._withdraw_questions()
         if self._end():
             self._reply.finish(None)
 
     def take_response(self, id: str, response: Message, peer: Peer) -> None:
         key = self._asked.pop(id)
-        if response.error:
-            cause = quoted(response.error.message)
-            self.fail(RpcError(INTERNAL_ERROR, f"The client did not answer a question: {cause}"))
-            return
-        self._retry.setdefault("inputResponses", {})[key] = response.result
+        answer: object = response.result
+        if error := response.error:
+            cause = f"The client did not answer a question: {quoted(error.message)}"
+            if not str(self._retry.get("requestState")).startswith(PARKED_PREFIX):
+                self.fail(RpcError(INTERNAL_ERROR, cause))  # a new run would only ask again
+                return
+            logger.info("%s", cause)
+            answer = {"action": "decline" if error.code == _USER_REJECTED else "cancel"}
+        self._retry.setdefault("inputResponses", {})[key] = answer
         if not self._asked:
             self._peer = peer  # the retry is authorized afresh
             self._start_round()
 
-    @property
-    def backed_up(self) -> bool:
-        return self._reply.backed_up
-
-    async def drained(self) -> None:
-        await self._reply.drained()
-
     def notify(self, frame: bytes) -> None:
+        """A handler that is run again counts afresh, but the client's one token may only go up."""
+        if PROGRESS.encode() in frame[:64]:
+            progress = decode(frame)["params"].get("progress")
+            if not (isinstance(progress, int | float) and progress > self._progress):
+                return
+            self._progress = progress
         self._reply.notify(frame)
 
     def finish(self, frame: bytes | None, error: RpcError | None = None) -> None:
         if frame is None:
-            self.abort()
+            self.fail(shutting_down())
         elif error:
             self.fail(error)
         else:

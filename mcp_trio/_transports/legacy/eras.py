@@ -16,9 +16,10 @@ from ..._protocol import errors, meta, methods
 from ..._protocol.codec import DECODE_ERRORS
 from ..._protocol.errors import InvalidResponse, RpcError
 from ..._protocol.jsonrpc import Message, encode_request
+from ..._protocol.mirror import mirror_headers
 from ..._protocol.version import PROTOCOL_VERSION
 from ...types import DiscoverResult
-from .revisions import VERSIONS
+from .revisions import VERSIONS, without_mirrored
 
 if TYPE_CHECKING:
     from ..http.link import HttpLink
@@ -39,8 +40,6 @@ class _DetectingLink:
 
     def __init__(self, link: Link, options: LinkOptions, nursery: trio.Nursery) -> None:
         self.mirrors_headers = link.mirrors_headers
-        self.credentials = getattr(link, "credentials", None)
-        self._modern = link
         self._options = options
         self._nursery = nursery
         self._chosen: Link | None = None
@@ -83,14 +82,7 @@ class ProbingLink(_DetectingLink):
         return self._link
 
     async def _probe(self, request: Outgoing) -> Link:
-        identity = {k: v for k, v in request.params["_meta"].items() if k != meta.PROGRESS_TOKEN}
-        params = {"_meta": identity}
-        frame = encode_request(_PROBE_ID, methods.DISCOVER, params)
-        probe = await self._link.send(
-            dataclasses.replace(
-                request, id=_PROBE_ID, method=methods.DISCOVER, params=params, frame=frame
-            )
-        )
+        probe = await self._link.send(_probe_like(request))
         try:
             with trio.move_on_after(_PROBE_SECONDS):
                 if await _discovers(probe):
@@ -111,6 +103,7 @@ class GuessingLink(_DetectingLink):
     def __init__(self, link: HttpLink, options: LinkOptions, nursery: trio.Nursery) -> None:
         super().__init__(link, options, nursery)
         self._link = link
+        self.credentials = link.credentials
 
     async def send(self, request: Outgoing) -> Exchange:
         if self._chosen:
@@ -119,7 +112,7 @@ class GuessingLink(_DetectingLink):
         try:
             status, first = request.diagnostics.http_status, await _first_outcome(exchange)
             if _suggests_older(request, status, first):
-                if await self._shakes_hands(request) and self._old:
+                if await self._is_older(request) and self._old:
                     exchange.close()
                     self._chosen = self._old
                     return await self._old.send(request)
@@ -132,6 +125,18 @@ class GuessingLink(_DetectingLink):
         if first.result and _is_tagged(first):
             self._chosen = self._link
         return _Resumed(first, exchange)
+
+    async def _is_older(self, request: Outgoing) -> bool:
+        """A server of both eras shakes hands too, and a tool may have run before it refused."""
+        if request.method != methods.DISCOVER:
+            probe = await self._link.send(_probe_like(request))
+            try:
+                if await _discovers(probe):
+                    self._chosen = self._link
+                    return False
+            finally:
+                probe.close()
+        return await self._shakes_hands(request)
 
     async def say_goodbye(self) -> None:
         if self._old:
@@ -168,6 +173,19 @@ class _Resumed:
 
     def close(self) -> None:
         self._exchange.close()
+
+
+def _probe_like(request: Outgoing) -> Outgoing:
+    """`server/discover`, within the time and from the client of the caller's request."""
+    identity = {k: v for k, v in request.params["_meta"].items() if k != meta.PROGRESS_TOKEN}
+    method, params = methods.DISCOVER, {"_meta": identity}
+    headers = dict(request.headers)
+    if "mcp-method" in headers:
+        headers = without_mirrored(headers) | mirror_headers(method, params, ())
+    frame = encode_request(_PROBE_ID, method, params)
+    return dataclasses.replace(
+        request, id=_PROBE_ID, method=method, params=params, frame=frame, headers=headers
+    )
 
 
 async def _first_outcome(exchange: Exchange) -> Message | InvalidResponse:

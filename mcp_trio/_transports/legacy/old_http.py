@@ -16,13 +16,13 @@ from ..http.pool import Response
 from ..http.replies import Reply
 from ..mailbox import Mailbox
 from .old_link import SessionGone
+from .revisions import without_mirrored
 
 logger = logging.getLogger("mcp_trio.client")
 
 _DEFAULT_RETRY_MS, _MIN_RETRY_MS, _MAX_RETRY_MS = 1000, 10, 60_000
 # For a courtesy to a server that may no longer be there.
 _COURTESY_SECONDS = 1
-_MIRRORED = ("mcp-protocol-version", "mcp-method", "mcp-name", "mcp-param-")
 
 
 class HttpWire:
@@ -42,11 +42,10 @@ class HttpWire:
         if request.method == "initialize":
             self._session = {}
         session, reading = self._session, trio.CancelScope()
-        headers = {k: v for k, v in request.headers.items() if not k.startswith(_MIRRORED)}
         try:
             response = await self._link.request(
                 "POST",
-                headers | session,
+                without_mirrored(request.headers) | session,
                 request.frame,
                 repeatable=request.repeatable,
                 diagnostics=request.diagnostics,

@@ -86,7 +86,7 @@ class OldLink:
         self._ids = itertools.count(-1, -1)  # the client's own count up
         self._handshake = trio.Lock()
         self._greeting: _Greeting | None = None
-        self._listeners = Listeners(options.limits, self._unsubscribe)
+        self._listeners = Listeners(options.limits, self._unsubscribe, self._in_background)
         self._calls: dict[Mailbox, None] = {}  # those that could take a question, oldest first
         self._asking: dict[str, tuple[Mailbox, Message]] = {}
         self._chores = 0
@@ -111,7 +111,7 @@ class OldLink:
     def abandon(self, request_state: str) -> None:
         if asking := self._asking.pop(request_state, None):
             self._refuse(asking[1], INTERNAL_ERROR, "The call was abandoned")
-            self._let_go(asking[0])
+            self.let_go(asking[0])
 
     async def _send(self, request: Outgoing) -> Exchange:
         greeting = await self.shake_hands(request)
@@ -122,6 +122,7 @@ class OldLink:
             return await self._listeners.open(request, greeting.capabilities, subscribe)
         if asking := self._asking.pop(request.params.get("requestState", ""), None):
             mailbox, question = asking
+            self._calls[mailbox] = self._calls.pop(mailbox, None)  # it is the latest again
             exchange = _OldExchange(self, mailbox)
             try:
                 await self._wire.post(_response(question, request.params.get("inputResponses", {})))
@@ -198,7 +199,7 @@ class OldLink:
         self._greeting = None
         self._listeners.fail(error)
 
-    def _suspend(self, mailbox: Mailbox, message: Message) -> Message:
+    def suspend(self, mailbox: Mailbox, message: Message) -> Message:
         """Keep a call open while its caller answers, and return the result that asks it to."""
         if len(self._asking) >= self._options.limits.max_parked_calls:
             self.abandon(next(iter(self._asking)))
@@ -209,7 +210,7 @@ class OldLink:
         result = types.InputRequiredResult({"question": question}, state)
         return Message("2.0", result=Raw(encode(result)))
 
-    def _let_go(self, mailbox: Mailbox) -> None:
+    def let_go(self, mailbox: Mailbox) -> None:
         self._calls.pop(mailbox, None)
         unread = mailbox.unread()
         mailbox.close()
@@ -222,7 +223,7 @@ class OldLink:
         try:
             if answer is None or question is None:
                 raise InvalidResponse("No call is open that could answer")
-            responses = msgspec.to_builtins(await answer({"question": question}))
+            responses = await answer({"question": question})
         except Exception as error:
             logger.warning("Could not answer the server's %s", message.method, exc_info=error)
             self._refuse(message, INTERNAL_ERROR, "The client could not answer")
@@ -230,13 +231,12 @@ class OldLink:
             await self._wire.post(_response(message, responses))
 
     def _refuse(self, message: Message, code: int, text: str) -> None:
-        self._in_background(
-            partial(self._wire.post, encode_error(message.id, RpcError(code, text)))
-        )
+        refusal = encode_error(message.id, RpcError(code, text))
+        self._in_background(partial(self._wire.post, refusal))
 
-    def _unsubscribe(self, uri: str) -> None:
+    async def _unsubscribe(self, uri: str) -> None:
         frame = encode_request(next(self._ids), "resources/unsubscribe", {"uri": uri})
-        self._in_background(partial(self._wire.post, frame))
+        await self._wire.post(frame)
 
     def _in_background(self, chore: Callable[[], Awaitable[None]]) -> None:
         closing = self._nursery.cancel_scope.cancel_called
@@ -265,11 +265,11 @@ class _OldExchange:
         if message.method is None or message.id is None:
             return message
         self._suspended = True
-        return self._link._suspend(self._mailbox, message)
+        return self._link.suspend(self._mailbox, message)
 
     def close(self) -> None:
         if not self._suspended:
-            self._link._let_go(self._mailbox)
+            self._link.let_go(self._mailbox)
 
 
 def _as_question(message: Message) -> types.InputRequest | None:

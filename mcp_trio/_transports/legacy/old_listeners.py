@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 
 import msgspec
+import trio
 
 from ..._client.link import Outgoing
 from ..._protocol import methods
@@ -17,9 +18,16 @@ from ..mailbox import Mailbox
 
 
 class Listeners:
-    def __init__(self, limits: Limits, unsubscribe: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        limits: Limits,
+        unsubscribe: Callable[[str], Awaitable[None]],
+        in_background: Callable[[Callable[[], Awaitable[None]]], None],
+    ) -> None:
         self._limits = limits
         self._unsubscribe = unsubscribe
+        self._in_background = in_background
+        self._in_order = trio.Lock()  # or an old stream's end could undo a new one's subscription
         self._filters: dict[int, tuple[SubscriptionFilter, Mailbox]] = {}
         self._uses: Counter[str] = Counter()
 
@@ -41,7 +49,8 @@ class Listeners:
         self._uses.update(granted.resource_subscriptions or ())
         try:
             for uri in granted.resource_subscriptions or ():
-                await subscribe({"uri": uri})
+                async with self._in_order:
+                    await subscribe({"uri": uri})
         except BaseException:
             mailbox.close()
             raise
@@ -67,7 +76,12 @@ class Listeners:
             self._uses[uri] -= 1
             if not self._uses[uri]:
                 del self._uses[uri]
-                self._unsubscribe(uri)
+                self._in_background(partial(self._unsubscribe_if_unused, uri))
+
+    async def _unsubscribe_if_unused(self, uri: str) -> None:
+        async with self._in_order:
+            if uri not in self._uses:
+                await self._unsubscribe(uri)
 
 
 def _grant(wanted: SubscriptionFilter, offered: ServerCapabilities) -> SubscriptionFilter:

@@ -1,12 +1,13 @@
-"""How the earlier revisions differ from today's, in what a server sends."""
+"""How the earlier revisions differ from today's."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from msgspec import Raw
 
 from ..._protocol import meta
 from ..._protocol.codec import decode
-from ..._protocol.errors import INVALID_PARAMS, RpcError
+from ..._protocol.errors import INVALID_PARAMS, OLD_RESOURCE_NOT_FOUND, RpcError
 from ...types import JsonObject
 
 # Newest first. 2024-11-05 had another HTTP transport, so it is served on shared connections only.
@@ -17,7 +18,7 @@ WITH_BATCHES = "2025-03-26"
 # The requests that a server may answer with questions.
 CONVERSATIONS = frozenset({"tools/call", "prompts/get", "resources/read"})
 
-_RESOURCE_NOT_FOUND = -32002
+_MIRRORED = ("mcp-protocol-version", "mcp-method", "mcp-name", "mcp-param-")
 _NEW_MEMBERS = ("resultType", "ttlMs", "cacheScope")
 _CONTENT_SINCE = {"audio": "2025-03-26", "resource_link": "2025-06-18"}
 
@@ -46,7 +47,7 @@ def older_result(method: str, result: dict[str, Raw], version: str) -> JsonObjec
 
 def older_error(error: RpcError) -> RpcError:
     if error.code == INVALID_PARAMS and isinstance(error.data, dict) and "uri" in error.data:
-        return RpcError(_RESOURCE_NOT_FOUND, error.message, error.data)
+        return RpcError(OLD_RESOURCE_NOT_FOUND, error.message, error.data)
     return error
 
 
@@ -58,6 +59,10 @@ def without_tasks(capabilities: Any) -> JsonObject:
     if isinstance(extensions, dict) and extensions.keys() - {meta.TASKS_EXTENSION}:
         kept["extensions"] = {k: v for k, v in extensions.items() if k != meta.TASKS_EXTENSION}
     return kept
+
+
+def without_mirrored(headers: Mapping[str, str]) -> dict[str, str]:
+    return {name: value for name, value in headers.items() if not name.startswith(_MIRRORED)}
 
 
 def _older_tool(tool: JsonObject) -> JsonObject:

@@ -3,6 +3,7 @@ it to the engine in every request, so that the engine and handlers see only toda
 """
 
 import itertools
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -10,8 +11,10 @@ import msgspec
 from msgspec import Raw
 
 from ..._protocol import meta, methods
-from ..._protocol.codec import BYTE_ORDER_MARK, DECODE_ERRORS, decode
+from ..._protocol.budget import SMALL_MESSAGE_BYTES
+from ..._protocol.codec import BYTE_ORDER_MARK, DECODE_ERRORS, decode, encode
 from ..._protocol.errors import (
+    INTERNAL_ERROR,
     INVALID_PARAMS,
     INVALID_REQUEST,
     RpcError,
@@ -112,7 +115,7 @@ class Session:
 
     def start_batch(self, frames: list[bytes], peer: Peer, reply: Reply) -> Handle:
         """If no member needs an answer, the reply is finished with `None` before this returns."""
-        batch = Batch(reply)
+        batch = Batch(self.engine, reply)
         for frame in frames:
             try:
                 request = Request(frame)
@@ -122,14 +125,12 @@ class Session:
             except UnexpectedResponse:
                 self.take_response(frame, peer)
             except BadMessage as error:
-                batch.expect()
-                batch.finish(encode_error(error.id, error))
+                batch.expect(error.id).finish(encode_error(error.id, error))
             else:
                 if request.id is None:
                     self.take_notification(request)
                 else:
-                    batch.expect()
-                    batch.members.append(self.start(request, peer, batch))
+                    batch.members.append(self.start(request, peer, batch.expect(request.id)))
         batch.seal()
         return batch
 
@@ -158,7 +159,7 @@ class Session:
     def close(self) -> None:
         self.engine.on_drain.discard(self._drain)
         for conversation in list(self._open.values()):
-            conversation.abort()
+            conversation.fail(RpcError(INTERNAL_ERROR, "The session has ended"))
         while self._watches:
             self._watches.popitem()[1].close()
 
@@ -199,13 +200,17 @@ class Session:
                 conversation.begin(method, params, translate)
 
     def _initialize(self, conversation: Conversation, params: _Initialize, peer: Peer) -> None:
+        # What is kept here lasts as long as the session, and is counted in no budget.
+        if len(encode(params.capabilities)) > SMALL_MESSAGE_BYTES:
+            message = f"Invalid params: the capabilities are over {SMALL_MESSAGE_BYTES} bytes"
+            raise RpcError(INVALID_PARAMS, message)
         if params.protocol_version in self._versions:
             self.version = params.protocol_version
         self._meta[meta.CLIENT_CAPABILITIES] = without_tasks(params.capabilities)
-        try:
-            self._meta[meta.CLIENT_INFO] = msgspec.convert(params.client_info, Implementation)
-        except msgspec.ValidationError:
-            pass  # it is only ever shown, so it is no reason to turn a host away
+        # Its name is only ever shown, so a bad one is no reason to turn a host away.
+        if len(encode(params.client_info)) <= SMALL_MESSAGE_BYTES:
+            with suppress(msgspec.ValidationError):
+                self._meta[meta.CLIENT_INFO] = msgspec.convert(params.client_info, Implementation)
         self.initialized = True
         conversation.begin(methods.DISCOVER, {"_meta": self._meta}, partial(self._greet, peer))
 
@@ -227,9 +232,8 @@ class Session:
             conversation.succeed({})
             return
         if len(self._watches) > (limit := self.engine.limits.max_subscription_uris):
-            raise over_limit(
-                "Too many subscriptions", "max_subscription_uris", limit, INVALID_PARAMS
-            )
+            what = "Too many subscriptions"
+            raise over_limit(what, "max_subscription_uris", limit, INVALID_PARAMS)
 
         def on_open(error: RpcError | None) -> None:
             if error:

@@ -3,13 +3,15 @@
 from collections.abc import Callable
 from typing import Protocol
 
+import msgspec
+
 from ..._protocol.codec import decode
 from ..._protocol.errors import RpcError
 from ..._protocol.jsonrpc import Request, encode_notification
-from ..._protocol.methods import ACKNOWLEDGED, LISTEN
+from ..._protocol.methods import ACKNOWLEDGED, LISTEN, possible_changes
 from ..._server.engine import Engine
 from ..._server.seam import Handle, Peer
-from ...types import JsonObject
+from ...types import JsonObject, SubscriptionFilter
 
 
 class Outlet(Protocol):
@@ -37,9 +39,12 @@ class Watch:
         self._on_open = on_open
         self._handle: Handle | None = None
         self._running = False
+        self._acknowledged = False
+        self._renewal: tuple[Engine, Peer] | None = None
 
     def open(self, engine: Engine, peer: Peer) -> None:
-        """Start listening, or start again if the last token has expired."""
+        """Listen as this peer: now, or when the token that is in use has expired."""
+        self._renewal = (engine, peer) if self._running else None
         if not self._running:
             self._running = True
             self._handle = engine.start(self._request, peer, self)
@@ -58,15 +63,22 @@ class Watch:
 
     def notify(self, frame: bytes) -> None:
         event = decode(frame)
-        if event["method"] == ACKNOWLEDGED:
-            self._opened(None)
-        else:
+        if event["method"] != ACKNOWLEDGED:
             event["params"].pop("_meta", None)
             self._outlet.send(encode_notification(event["method"], event["params"] or None))
+        elif self._acknowledged:
+            granted = msgspec.convert(event["params"]["notifications"], SubscriptionFilter)
+            for method, params in possible_changes(granted):
+                self._outlet.send(encode_notification(method, params or None))
+        else:
+            self._acknowledged = True
+            self._opened(None)
 
     def finish(self, frame: bytes | None, error: RpcError | None = None) -> None:
         self._running = False
         self._opened(error)
+        if self._renewal and frame and not error:
+            self.open(*self._renewal)
 
     def _opened(self, error: RpcError | None) -> None:
         if on_open := self._on_open:

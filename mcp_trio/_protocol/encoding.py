@@ -9,8 +9,8 @@ from typing import Any
 
 import msgspec
 
-from ..._protocol.codec import decode, encode
-from .problems import place, problem
+from .codec import decode, encode
+from .errors import place, problem
 
 # How MessagePack starts a float whose exponent is all ones.
 _PACKED_NON_FINITE = re.compile(rb"\xcb[\x7f\xff][\xf0-\xff]")
@@ -20,7 +20,7 @@ class NotFinite(ValueError):
     """A value holds NaN or an infinity. The text says where."""
 
 
-def to_json(value: Any) -> bytes:
+def to_json(value: Any, name: str = "result") -> bytes:
     """Raises `ValueError` for NaN or an infinity, and `TypeError` for what has no JSON form."""
     data = b"null"  # until it is known, since the encoder itself may stumble on a NaN
     try:
@@ -30,13 +30,19 @@ def to_json(value: Any) -> bytes:
             value = list(value)
         data = encode(msgspec.to_builtins(value, enc_hook=_simplify))
     finally:
-        if b"null" in data and _may_be_non_finite(value):
-            _refuse_non_finite(msgspec.to_builtins(value, enc_hook=_expose_floats), ["result"])
+        if b"null" in data:
+            check_finite(value, name)
     return data
 
 
-def to_plain(value: Any) -> Any:
-    return decode(to_json(value))
+def to_plain(value: Any, name: str = "result") -> Any:
+    return decode(to_json(value, name))
+
+
+def check_finite(value: Any, name: str) -> None:
+    """Raise `NotFinite`, calling the value `name`, if it holds NaN or an infinity."""
+    if _may_be_non_finite(value):
+        _refuse_non_finite(msgspec.to_builtins(value, enc_hook=_expose_floats), [name])
 
 
 def _simplify(value: Any) -> Any:
