@@ -218,3 +218,16 @@ def test_challenges_are_read_as_servers_write_them(header, expected):
 def test_a_quoted_value_comes_back_whatever_follows_it(rest, value):
     escaped = value.replace("\\", "\\\\").replace('"', '\\"')
     assert parse_challenge(f'Bearer error="{escaped}"{rest}').error == value
+
+
+async def test_a_flow_sends_no_token_in_the_clear():
+    trio.socket.set_custom_socket_factory(sockets := NoSockets())
+    trio.socket.set_custom_hostname_resolver(Resolver(["192.0.2.1"]))
+    with pytest.raises((AuthError, ValueError), match="https"):
+        await (
+            BrowserSignIn()
+            .credentials_for("http://notes.example/mcp", LinkOptions())
+            .attempt("POST")
+            .should_retry(401, {})
+        )
+    assert not sockets.attempts

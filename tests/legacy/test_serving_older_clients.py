@@ -5,6 +5,7 @@ from contextlib import asynccontextmanager
 import pytest
 from trio.testing import wait_all_tasks_blocked
 
+from mcp_trio import Limits
 from mcp_trio.testing import Harness, request
 from tests.legacy.older import accept, call, initialize, make_server, message
 
@@ -124,3 +125,13 @@ async def test_batches_belong_to_one_revision():
         assert smuggled[0]["error"]["code"] == -32600
     async with initialized(make_server(), "2025-06-18") as harness:
         assert (await harness.exchange(batch))[0]["error"]["code"] == -32600
+
+
+async def test_an_older_client_has_the_same_limits():
+    limits = Limits(max_in_flight=2, max_subscription_uris=2)
+    async with initialized(make_server(limits=limits), "2025-03-26") as harness:
+        [refused] = await harness.exchange([message("ping", id) for id in range(3)])
+        assert "max_in_flight" in refused["error"]["message"]
+        for number in range(3):
+            [reply] = await harness.exchange(message("resources/subscribe", uri=f"n://{number}"))
+        assert "max_subscription_uris" in reply["error"]["message"]
