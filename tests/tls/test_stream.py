@@ -128,7 +128,7 @@ async def test_a_stream_that_has_finished_sending_still_receives(pair):
 async def test_bytes_from_outside_the_session_break_it(pair):
     server, client = pair
     socket.socket.send(server.socket, b"\x17\x03\x03\x00\x20" + b"x" * 32)
-    with pytest.raises(trio.BrokenResourceError, match="mac|record layer failure"):
+    with pytest.raises(trio.BrokenResourceError, match=r"mac|record layer failure"):
         await client.receive_some()
 
 
@@ -142,3 +142,21 @@ async def test_closing_wakes_a_reader(pair, nursery):
     nursery.start_soon(close_soon)
     with pytest.raises(trio.ClosedResourceError):
         await server.receive_some()
+
+
+async def test_a_peers_last_words_can_be_read_after_a_write_has_failed(pair):
+    server, client = pair
+    await server.send_all(b"bye")
+    server._transport.close()
+    with pytest.raises(trio.BrokenResourceError):
+        client.send_nowait(b"x")
+    assert await client.receive_some() == b"bye"
+
+
+async def test_one_connections_failure_is_not_blamed_on_another(pair, settings):
+    bystander, its_client = await shake_hands(*settings)
+    async with bystander, its_client:
+        server, client = pair
+        server._transport.close()
+        client.close()  # its close_notify cannot be written
+        assert bystander.receive_nowait() is None

@@ -6,10 +6,11 @@ OpenSSL works on the socket's descriptor itself, so no ciphertext passes through
 import os
 import ssl
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Protocol
 
 import trio
-from OpenSSL import SSL
+from OpenSSL import SSL, crypto
 
 from ..streams import SocketStream
 from .certificates import describe_refusal
@@ -71,7 +72,11 @@ class StdlibSession:
         return self.socket.pending()
 
     def recv(self, size: int) -> bytes:
-        return b"" if self._unwrapped else self.socket.recv(size)
+        try:
+            return b"" if self._unwrapped else self.socket.recv(size)
+        except BrokenPipeError as error:  # it answers an end with no close_notify with an alert
+            clear_error_queue(error)
+            return b""
 
     def send(self, data: memoryview) -> int:
         if self._unwrapped:
@@ -85,6 +90,19 @@ class StdlibSession:
 
     def get_alpn_proto_negotiated(self) -> bytes:
         return (self.socket.selected_alpn_protocol() or "").encode()
+
+
+def clear_error_queue(error: Exception) -> None:
+    """Call this after any of `FAILURES`, or another connection may be blamed for it.
+
+    Each library leaves a failed system call in the thread's queue of errors in its own OpenSSL.
+    The only public way to empty that is to make something else fail.
+    """
+    with suppress(crypto.Error, ssl.SSLError):
+        if isinstance(error, SSL.SysCallError):
+            crypto.load_certificate(crypto.FILETYPE_ASN1, b"")
+        elif isinstance(error, OSError) and not isinstance(error, WOULD_BLOCK):
+            ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).set_ciphers("")
 
 
 def is_end_of_stream(error: Exception) -> bool:
@@ -105,5 +123,5 @@ def describe(error: Exception) -> str:
     if isinstance(error, SSL.SysCallError):
         return os.strerror(error.args[0])
     if isinstance(error, SSL.Error) and isinstance(queue := error.args[0], list):
-        return "; ".join(reason for _library, _function, reason in queue)
+        return "; ".join(reason for *_, reason in queue if reason) or "the TLS session has failed"
     return str(error)

@@ -18,6 +18,7 @@ from .sessions import (
     WANT_WRITE,
     WOULD_BLOCK,
     Session,
+    clear_error_queue,
     describe,
     is_end_of_stream,
 )
@@ -53,6 +54,7 @@ class TlsStream(EagerStream):
                 except WANT_WRITE:
                     wait = wait_writable
                 except FAILURES as error:
+                    clear_error_queue(error)
                     raise trio.BrokenResourceError(describe(error)) from error
                 await wait(self._readable)
         except BaseException:
@@ -77,6 +79,7 @@ class TlsStream(EagerStream):
                     break
                 raise BlockingIOError from None
             except FAILURES as error:
+                clear_error_queue(error)
                 self._ending = error.with_traceback(None)
                 break
             records.append(record)
@@ -91,11 +94,14 @@ class TlsStream(EagerStream):
         self._check_open()
         view, sent = memoryview(data), 0
         try:
+            # After a failed write OpenSSL 4 reads no more, and the peer may have said why it left.
+            socket.socket.send(self.socket, b"")
             while sent < len(view):
                 sent += self._session.send(view[sent:])
-        except WOULD_BLOCK:
+        except (*WOULD_BLOCK, BlockingIOError):
             pass
         except FAILURES as error:
+            clear_error_queue(error)
             raise trio.BrokenResourceError(describe(error)) from error
         return sent
 
@@ -122,5 +128,5 @@ class TlsStream(EagerStream):
     def _notify_close(self) -> None:
         try:
             self._session.shutdown()
-        except FAILURES:
-            pass  # a courtesy, which a peer that has gone or stalled does without
+        except FAILURES as error:  # a courtesy, which a peer that has gone does without
+            clear_error_queue(error)
