@@ -77,6 +77,7 @@ class Nginx(Program):
         kinds = ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
         (folder / "tls.pem").write_bytes(pem())
         (folder / "nginx.conf").write_text(f"""
+            user {folder.owner()} {folder.group()};  # some builds default to a group that is absent
             daemon off; master_process off; pid {folder}/nginx.pid;
             events {{ worker_connections 1000; }}
             http {{
