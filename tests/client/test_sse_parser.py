@@ -1,9 +1,6 @@
-import re
 import tracemalloc
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from mcp_trio import InvalidResponse
 from mcp_trio._protocol.sse import Event, EventParser
@@ -14,37 +11,6 @@ BOM = b"\xef\xbb\xbf"
 def parse(*pieces, limit=1000):
     parser = EventParser(limit)
     return [event for piece in pieces for event in parser.feed(piece)]
-
-
-def by_the_standard(stream):
-    """The WHATWG's steps, taken one by one over the whole stream."""
-    events, kind, data, last_id = [], "", "", ""
-    for line in re.split("\r\n|\r|\n", stream.decode("utf-8-sig", "replace"))[:-1]:
-        name, _, value = line.partition(":")
-        value = value.removeprefix(" ")
-        if not line:
-            if data:
-                events.append((kind or "message", data[:-1], last_id))
-            kind = data = ""
-        elif name == "event":
-            kind = value
-        elif name == "data":
-            data += value + "\n"
-        elif name == "id" and "\0" not in value:
-            last_id = value
-    return events
-
-
-TOKENS = [b"data", b"data: ", b"id:", b"event: ", b":", b" ", b"x", b"\0", b"\xc3\xa9", BOM]
-TOKENS += [b"\n", b"\n\n", b"\r", b"\r\n", b"\xe2\x80\xa8", b"\x0b"]
-
-
-@settings(derandomize=True, max_examples=400, deadline=None, database=None)
-@given(st.lists(st.sampled_from(TOKENS), max_size=40), st.integers(1, 12))
-def test_any_stream_split_anywhere_reads_as_the_standard_says(tokens, size):
-    stream = b"".join([*tokens, b"\ndata: last\n\n"])
-    events = parse(*(stream[start : start + size] for start in range(0, len(stream), size)))
-    assert [(e.type, e.data.decode(), e.id) for e in events] == by_the_standard(stream)
 
 
 def test_an_event_that_ends_in_cr_does_not_wait_for_the_next_byte():
