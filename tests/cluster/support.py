@@ -56,6 +56,8 @@ class Worker:
                 await self.release.wait()
             return await ctx.elicit("Name?", str) if ask else "x" * size
 
+        server.add_tool(job, name="secret_job", task="required", scopes=["secrets"])
+
         @server.resource("notes://{name}")
         async def note(name: str) -> str:
             return name

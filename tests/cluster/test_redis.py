@@ -79,6 +79,17 @@ async def test_outcomes_outlast_their_worker(pair):
                 await bob.task(done.id).status()
 
 
+async def test_a_task_needs_its_scopes_on_every_worker_and_after_its_own_has_gone(pair):
+    async with serving(*pair) as (a, b), a.connect() as near, b.connect("ann-without-scope") as far:
+        task = await near.start_tool("secret_job")
+        await task.result()
+        with pytest.raises(RpcError, match="Insufficient scope"):
+            await far.task(task.id).status()
+        await a.shut_down()
+        with pytest.raises(RpcError, match="Insufficient scope"):
+            await far.task(task.id).status()
+
+
 async def test_no_more_outcomes_are_stored_than_the_worker_keeps(redis):
     worker = Worker(redis.url, limits=Limits(max_tasks=4))
     async with serving(worker), worker.connect() as client:
