@@ -62,7 +62,7 @@ async def bind(
         if isinstance(endpoint, Unix):
             from .unix import listen_unix, unix_speaker
 
-            sockets = sockets or [stack.enter_context(listen_unix(endpoint))[0]]
+            sockets = sockets or [stack.enter_context(listen_unix(endpoint))]
             bound.append(Bound(endpoint.url, sockets, unix_speaker(endpoint)))
             continue
         site = next((site for site in sites if site.can_share_with(endpoint)), None)

@@ -31,7 +31,7 @@ _BACKLOG = 4096  # the kernel lowers it to its own limit
 
 
 @contextmanager
-def listen_unix(endpoint: Unix) -> Iterator[tuple[socket.socket, Speak]]:
+def listen_unix(endpoint: Unix) -> Iterator[socket.socket]:
     """Listen at the endpoint's path, and remove the file afterwards if it is still ours."""
     given = Path(_checked_path(endpoint))
     with socket.socket(socket.AF_UNIX) as listener:
@@ -44,7 +44,7 @@ def listen_unix(endpoint: Unix) -> Iterator[tuple[socket.socket, Speak]]:
             cause = error.strerror or error
             raise OSError(error.errno, f"Cannot listen on {given}: {cause}") from error
         try:
-            yield listener, unix_speaker(endpoint)
+            yield listener
         finally:
             with suppress(FileNotFoundError):
                 if os.path.samestat(path.lstat(), ours):

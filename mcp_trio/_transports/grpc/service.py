@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from functools import partial
 
 from google.protobuf.message import DecodeError
 from google.protobuf.wrappers_pb2 import Int32Value, StringValue
@@ -35,6 +36,7 @@ class GrpcService:
 
             self._calls |= CALLS
         self._names = {"", *(path.split("/")[1] for path in self._calls)}
+        self._calls[_HEALTH_PATH] = partial(_HealthCheck, self._health_of)
 
     def takes(self, head: Head) -> bool:
         """Whether a request is meant for gRPC, rightly or not."""
@@ -43,14 +45,14 @@ class GrpcService:
     def is_health_check(self, head: Head) -> bool:
         return head.path == _HEALTH_PATH
 
-    def health_of(self, name: str) -> int:
+    def _health_of(self, name: str) -> int:
         if name not in self._names:
             raise Failure(Status.NOT_FOUND, f"There is no service {quoted(name)}")
         return _NOT_SERVING if self._engine.draining else _SERVING
 
     def open(self, channel: ServerChannel, stream_id: int, head: Head) -> None:
         """Make the stream for a request that this service takes."""
-        kind = _HealthCheck if self.is_health_check(head) else self._calls.get(head.path)
+        kind = self._calls.get(head.path)
         call = (kind or ServerCall)(channel, stream_id, head)
         if head.method != "POST":
             call.respond(plain_response(405, "A gRPC call is a POST", ("allow", "POST")))
@@ -60,11 +62,8 @@ class GrpcService:
             served = ", ".join(sorted(self._names - {""}))
             reason = f"There is no method {quoted(head.path)}. This server has {served}"
             call.fail(Failure(Status.UNIMPLEMENTED, reason))
-        elif isinstance(call, _HealthCheck):
-            call.service = self
-            call.begin(None)  # a balancer's probe has no token, and calls us by any name
-        else:
-            call.begin(self._guard)
+        else:  # a balancer's probe has no token, and calls us by any name
+            call.begin(None if self.is_health_check(head) else self._guard)
 
 
 def _is_grpc(head: Head) -> bool:
@@ -102,12 +101,16 @@ class _TunnelCall(ServerCall):
 class _HealthCheck(ServerCall):
     """Its two messages are laid out as the well-known wrappers of a string and an integer are."""
 
-    service: GrpcService
+    def __init__(
+        self, health_of: Callable[[str], int], channel: ServerChannel, id: int, head: Head
+    ) -> None:
+        super().__init__(channel, id, head)
+        self._health_of = health_of
 
     def serve(self, message: bytes) -> None:
         try:
             name = StringValue.FromString(message).value
         except DecodeError:
             raise Failure(Status.INVALID_ARGUMENT, "The message is no HealthCheckRequest") from None
-        response = Int32Value(value=self.service.health_of(name))
+        response = Int32Value(value=self._health_of(name))
         self.reply(framed(response.SerializeToString()), last=True)
