@@ -2,13 +2,17 @@
 
 import math
 import re
+from unittest import mock
+
+from google.protobuf.message import DecodeError
+from google.protobuf.struct_pb2 import ListValue
 
 from mcp_trio import InvalidResponse
 from mcp_trio._protocol.budget import Budget
 from mcp_trio._protocol.codec import BYTE_ORDER_MARK as BOM
 from mcp_trio._protocol.lines import DroppedLine, LineSplitter
 from mcp_trio._protocol.sse import MAX_ID_BYTES, EventParser
-from mcp_trio._transports.grpc import wire
+from mcp_trio._transports.grpc import census, wire
 from tests.fuzz.choices import Choices
 
 EVENT_TOKENS = [b"data: ", b"data", b"id:", b"event: ", b"retry:", b":", b" ", b"x", b"7", b"\0"]
@@ -124,3 +128,21 @@ def grpc_frames(data):
         except wire.Failure:
             pass
     return len(found) > 1
+
+
+def typed_messages(data):
+    """Counting fields refuses a clean message only for having too many. Others raise one error."""
+    choose = Choices(data)
+    items = choose.several(lambda: choose.pick(["text" * 40, 1.5, True, None]), 12)
+    message = ListValue()
+    message.extend(items)
+    clean = message.SerializeToString()
+    sent = choose.damaged(clean, [b"\n", b"\x32", b"\x0b", b"\xff", b"\x80" * 10, b"\0"], odds=2)
+    with mock.patch.object(census, "MAX_FIELDS", 16):
+        try:
+            parsed = census.parse(ListValue, sent)
+        except DecodeError:
+            parsed = None
+    if sent == clean:  # each item is two fields
+        assert parsed == (message if len(items) <= 8 else None)
+    return parsed is not None

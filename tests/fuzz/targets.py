@@ -9,7 +9,8 @@ TARGETS = {
     target.__name__: target
     for target in (
         *(http_requests.boundaries, http_requests.repeated_heads),
-        *(framing.events, framing.lines, framing.dropped_ids, framing.grpc_frames),
+        *(framing.events, framing.lines, framing.dropped_ids),
+        *(framing.grpc_frames, framing.typed_messages),
         *(envelopes.requests, envelopes.mirrored_headers),
         *(uri_templates.templates, uri_templates.indexed_templates),
         *(header_values.grpc_timeouts, header_values.grpc_trailers, header_values.no_proxy),
