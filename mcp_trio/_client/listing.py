@@ -79,11 +79,11 @@ class Lists:
         """Raise `InvalidResponse` if a result breaks the output schema that its tool has now."""
         if self.tools.accepts(name, result):
             return
-        async with self._learning:
-            if not self.tools.accepts(name, result):
-                with trio.move_on_after(_LEARNING_SECONDS), suppress(McpError):
+        with trio.move_on_after(_LEARNING_SECONDS), suppress(McpError):
+            async with self._learning:
+                if not self.tools.accepts(name, result):
                     await self.relearn_tools(call)
-                self.tools.check(name, result)
+        self.tools.check(name, result)
 
     def on_event(self, method: str) -> None:
         self.cache.on_event(method)

@@ -124,6 +124,21 @@ async def test_a_list_that_cannot_be_had_does_not_hide_a_result(scripted):
     assert len(server.asked("tools/list")) == 1
 
 
+async def test_a_list_that_never_comes_holds_results_up_only_briefly(autojump_clock):
+    server = make_server()
+
+    @server.middleware
+    async def stall_lists(request, call_next):
+        await trio.sleep(3600 if request.method == "tools/list" else 0)
+        return await call_next(request)
+
+    async with connect(server) as client, trio.open_nursery() as nursery:
+        for name in "abc":
+            server.add_tool(lambda: 1, name=name, thread=False)
+            nursery.start_soon(client.call_tool, name)
+    assert trio.current_time() == 2
+
+
 async def test_a_change_makes_a_list_stale_before_its_event_is_read():
     server = make_server(cache=CacheHint(60))
     async with connect(server) as client:
