@@ -116,6 +116,7 @@ class Outbox:
                 sent = self._send_nowait(block)
                 self._count(-sent)
                 if sent < len(block):
+                    self._pin(spent_bytes(self._queue))
                     self._queue.appendleft(memoryview(block)[sent:])
                     break
         except STREAM_ERRORS:
