@@ -134,13 +134,16 @@ async def max_tasks(server, peers, limit, limits):
 
 
 async def max_connections(server, peers, limit, limits):
-    oldest = Wire(await peers.join("http"))
+    async def holdings():
+        return (await asker.exchange(post(call("holdings")))).json["result"]["structuredContent"]
+
+    oldest, asker = Wire(await peers.join("http")), Wire(await peers.join("http"))
     await oldest.exchange(post(call(text="")))
-    for _ in range(limit - 2):
+    for count in range(limit - 2, 0, -1):
         await peers.join("http", post(LISTEN))
-    last = Wire(await peers.join("http"))
-    held = (await last.exchange(post(call("holdings")))).json["result"]["structuredContent"]
-    assert held["connections"] == limit
+        while count % 250 == 1 and (await holdings())["subscriptions"] < limit - 1 - count:
+            await trio.sleep(0.01)
+    assert (await holdings())["connections"] == limit
     assert (await Wire(await peers.join("http")).exchange(post(call(text="")))).status == 200
     assert await oldest.is_closed()
 
@@ -157,8 +160,9 @@ async def each_limit(short, seed, row):
         name = check.__name__
         related = {name, "max_message_bytes"} if check is max_buffered_bytes else {name}
         settings = {key: SMALL[key] for key in SMALL.keys() & related if short}
+        settings["idle_timeout"] = 600  # so that only `max_connections` closes a connection
         limits = Limits(**settings)
-        with served("ws", "unix", limits=settings) as server, trio.fail_after(120):
+        with served("ws", "unix", limits=settings) as server, trio.fail_after(300):
             async with crowd(server) as peers:
                 await check(server, peers, getattr(limits, name), limits)
     row("Limits at their value and just past it", f"{len(CHECKS)} limits hold exactly")

@@ -8,6 +8,7 @@ import itertools
 import json
 import os
 import random
+import sys
 from collections import Counter
 from contextlib import asynccontextmanager
 
@@ -42,9 +43,10 @@ KINDS = {
     "timeout": 20,
 }
 # These cost a fraction of what the others do, so they take more of the calls.
-_CHEAP, _CHEAP_WEIGHT = ("unix", "stdio", "memory", "stream", "raw"), 6
+_WEIGHTS = {"unix": 10, "stdio": 10, "memory": 10, "stream": 10, "raw": 60}
 _CALLERS = 8
 _WORKERS = 4
+_MOST_FAILURES = 100
 
 
 class Load:
@@ -57,23 +59,23 @@ class Load:
         self._routes = itertools.cycle([*routes, "stdio", "memory", "stream", "raw"])
         self.route_count = len(routes) + 4
         self.used = set()
+        self.failures = []
         self.counts = Counter()
 
     async def run_until(self, calls, longest_visit):
         async def work():
-            while self.counts["calls"] < calls:
+            while self.counts["calls"] < calls and len(self.failures) < _MOST_FAILURES:
                 route = next(self._routes)
-                size = self._random.randint(
-                    1, longest_visit * (_CHEAP_WEIGHT if route in _CHEAP else 1)
-                )
+                size = self._random.randint(1, longest_visit * _WEIGHTS.get(route, 1))
                 chance = random.Random(self._random.random())
                 self.used.add(route)
                 try:
                     with trio.fail_after(120):
                         await (self._raw if route == "raw" else self._visit)(route, size, chance)
-                except BaseException as error:
-                    error.add_note(f"over {route}")
-                    raise
+                except Exception as failure:
+                    failure.add_note(f"over {route}")
+                    self.failures.append(failure)
+                    print(f"{route}: {failure!r:.300}", file=sys.stderr)
 
         async with open_nursery() as nursery:
             for _ in range(_WORKERS):
@@ -125,7 +127,8 @@ class Load:
 
         match kind:
             case "echo" | "ask" | "fail":
-                assert await tool(kind) == text
+                reply = await tool(kind)
+                assert reply == text, (kind, text, reply)
             case "thread":
                 assert await tool("echo_in_thread") == text
             case "large":
@@ -186,6 +189,7 @@ class Load:
                         assert reply["result"]["content"][0]["text"] == str(reply["id"])
                         (owed if reply["id"] in owed else cancelled).remove(reply["id"])
         self.counts["calls"] += size
+        self.counts["of them raw"] += size
 
 
 async def _at_rest(server):
@@ -227,4 +231,6 @@ async def mixed_calls(short, seed, row):
         row(f"Memory of the {name}", f"{start:.1f} MiB after warm-up, {end:.1f} MiB at the end")
     # The short form ends before the allocator has settled.
     growth = max(end / start for start, end in zip(warm, final, strict=True))
+    if load.failures:
+        raise ExceptionGroup("Some visits failed", load.failures)
     assert growth <= (1.25 if short else 1.1)

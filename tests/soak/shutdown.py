@@ -33,7 +33,9 @@ async def sigterm(short, seed, row):
             for number in range(busy // len(SCHEMES)):
                 nursery.start_soon(finish, client, number)
 
-    with served(*SCHEMES, limits={"shutdown_grace": grace}) as server:
+    # Our peers neither read nor answer pings, and must last however long they take to gather.
+    limits = {"shutdown_grace": grace, "idle_timeout": 600, "write_timeout": 600}
+    with served(*SCHEMES, limits=limits) as server:
         async with crowd(server) as peers:
             streams = []
             for number in range(listeners):
