@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import click
 
 from .._protocol.principal import Principal
-from .._transports.endpoints import Endpoint, NetworkEndpoint, endpoint_class, parse_endpoint
+from .._transports.endpoints import Endpoint, Grpc, NetworkEndpoint, endpoint_class, parse_endpoint
 from .terminal import Misuse
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -124,7 +124,7 @@ class Serving:
             allowed_hosts=self.allow_host,
             allowed_origins=self.allow_origin,
             trusted_proxies=self.trusted_proxy,
-            legacy=self.legacy,
+            legacy=self.legacy and kind is not Grpc,
         )
 
     def _tls(self) -> object:

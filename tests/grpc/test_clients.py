@@ -278,3 +278,8 @@ async def test_a_typed_call_cannot_show_a_gateway_false_mirrored_headers(header)
 async def test_a_header_is_trimmed_as_it_is_over_http():
     async with App().serving(TUNNEL) as url, connect(url, headers={"x-key": " 1\r\n"}) as client:
         assert (await client.call_tool("whoami")).structured_content["x-key"] == "1"
+
+
+async def test_legacy_is_refused_since_it_would_do_nothing():
+    with trio.fail_after(3), pytest.raises(ValueError, match="legacy=True"):
+        await App().server.serve(Grpc(TUNNEL, legacy=True))

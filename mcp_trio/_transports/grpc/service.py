@@ -26,6 +26,8 @@ _GRPC_TYPE = re.compile(r"application/grpc($|[+;])", re.IGNORECASE)
 
 class GrpcService:
     def __init__(self, endpoint: Grpc, guard: Guard, engine: Engine) -> None:
+        if endpoint.legacy:
+            raise ValueError(f"{endpoint.url} cannot take legacy=True: no older host speaks gRPC")
         self._guard = guard
         self._engine = engine
         self._calls: dict[str, Callable[[ServerChannel, int, Head], ServerCall]] = {

@@ -24,6 +24,7 @@ from ..guard import Guard, Head, Response, plain_response, refusal
 from ..site import health
 from .asgi_request import AsgiRequest, Receive, Scope, Send, send_response
 from .exchange import HttpService
+from .headers import decode_headers
 from .url import authority
 
 _NEEDS_TRIO = (
@@ -194,10 +195,7 @@ class _Place:
 
 
 def _head(scope: Scope, prefix: str) -> Head:
-    headers: dict[str, str] = {}
-    for raw_name, raw_value in scope["headers"]:
-        name, value = raw_name.decode("latin-1").lower(), raw_value.decode("latin-1")
-        headers[name] = f"{headers[name]}, {value}" if name in headers else value
+    headers = decode_headers(scope["headers"])
     path = scope["path"]
     if f"{path}/".startswith(f"{prefix}/"):  # ASGI servers differ on whether it has the prefix
         path = path.removeprefix(prefix)

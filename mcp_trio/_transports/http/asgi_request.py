@@ -11,6 +11,7 @@ from ..._server.engine import Engine
 from ..guard import Head, Headers, Response
 from ..outbox import Outbox
 from .exchange import Exchange, Router
+from .headers import encode_headers
 
 Scope: TypeAlias = MutableMapping[str, Any]
 Receive: TypeAlias = Callable[[], Awaitable[MutableMapping[str, Any]]]
@@ -138,5 +139,4 @@ def _start_of(response: Response) -> dict[str, Any]:
 
 
 def _start(status: int, headers: Headers) -> dict[str, Any]:
-    encoded = [(name.encode(), value.encode("latin-1")) for name, value in headers]
-    return {"type": "http.response.start", "status": status, "headers": encoded}
+    return {"type": "http.response.start", "status": status, "headers": encode_headers(headers)}

@@ -11,7 +11,7 @@ from contextlib import asynccontextmanager, closing, nullcontext
 
 import trio
 
-from ..._client.link import Exchange, Link, LinkOptions, Outgoing
+from ..._client.link import Abandoning, Exchange, Link, LinkOptions, Outgoing
 from ..._nursery import open_nursery
 from ..._protocol.errors import INSUFFICIENT_SCOPE, InvalidResponse, RpcError, TransportError
 from ..._protocol.jsonrpc import Message
@@ -90,8 +90,8 @@ class _WebSocketLink:
 
     def abandon(self, request_state: str) -> None:
         """Tell a server of the handshake era that its questions will not be answered."""
-        if self._current and (abandon := getattr(self._current.link, "abandon", None)):
-            abandon(request_state)
+        if self._current and isinstance(link := self._current.link, Abandoning):
+            link.abandon(request_state)
 
     def close(self) -> None:
         self._closed = True
