@@ -4,6 +4,9 @@ The file's mode is the only access control. So the socket is made where nobody e
 and appears under its name only when it is ready, in a directory that nobody else can change.
 """
 
+# On Windows, `_checked_path` refuses before any of the names that it lacks is used.
+# mypy: disable-error-code="attr-defined"
+
 import errno
 import os
 import socket
