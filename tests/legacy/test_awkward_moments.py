@@ -1,11 +1,14 @@
 """Where translating between the eras could lose, repeat or hoard something."""
 
 import time
+from functools import partial
 
 import pytest
+import trio
 from trio.testing import wait_all_tasks_blocked
 
 from mcp_trio import Context, Declined, Elicit, InputRequired, Limits, Principal
+from mcp_trio._nursery import open_background
 from mcp_trio._server.running import open_engine
 from mcp_trio._transports.legacy.session import Session
 from mcp_trio.testing import Harness
@@ -120,3 +123,24 @@ async def test_the_end_of_one_stream_does_not_unsubscribe_the_next(autojump_cloc
         async with client.listen(resources=["n://a"]):
             await wait_all_tasks_blocked()
             assert server.methods[-1] == "resources/subscribe"
+
+
+async def test_a_question_survives_the_cancellation_of_a_call_that_only_carried_it(autojump_clock):
+    async def answer():
+        await trio.sleep(5)
+        return ["file:///a"]
+
+    async def give_up():
+        with trio.move_on_after(2):
+            await client.call_tool("carrier")
+
+    async with talking(on_roots=answer) as (client, server), open_background() as nursery:
+        await client.list_tools()
+        server.reply_to = lambda sent: None
+        for work in partial(client.call_tool, "asker"), give_up:
+            nursery.start_soon(work)
+            await wait_all_tasks_blocked()
+        await server.send(message("roots/list", "theirs"))
+        await trio.sleep(10)
+    (response,) = [sent for sent in server.received if sent.get("id") == "theirs"]
+    assert response["result"] == {"roots": [{"uri": "file:///a"}]}

@@ -89,6 +89,7 @@ class OldLink:
         self._listeners = Listeners(options.limits, self._unsubscribe, self._in_background)
         self._calls: dict[Mailbox, None] = {}  # those that could take a question, oldest first
         self._asking: dict[str, tuple[Mailbox, Message]] = {}
+        self._guesses_askers = False
         self._chores = 0
         wire.on_unasked, wire.on_lost = self._on_unasked, self._on_lost
 
@@ -110,8 +111,12 @@ class OldLink:
 
     def abandon(self, request_state: str) -> None:
         if asking := self._asking.pop(request_state, None):
-            self._refuse(asking[1], INTERNAL_ERROR, "The call was abandoned")
-            self.let_go(asking[0])
+            mailbox, question = asking
+            self.let_go(mailbox)
+            if self._guesses_askers and not all(call.ended for call in self._calls):
+                self._in_background(partial(self._answer_alone, question))  # it may be another's
+            else:
+                self._refuse(question, INTERNAL_ERROR, "The call was abandoned")
 
     async def _send(self, request: Outgoing) -> Exchange:
         greeting = await self.shake_hands(request)
@@ -189,6 +194,7 @@ class OldLink:
             self._refuse(message, METHOD_NOT_FOUND, f"Cannot answer {quoted(message.method)}")
         else:
             # The callbacks are the whole client's, so any call that is waiting can run them.
+            self._guesses_askers |= origin is None
             waiting = (call for call in reversed(self._calls) if not (call.ended or call.full))
             if call := origin if origin in self._calls else next(waiting, None):
                 call.put(message, 0)
