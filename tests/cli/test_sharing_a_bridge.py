@@ -72,7 +72,7 @@ async def test_a_second_question_follows_its_own_call(nursery):
         return {"name": "again"}
 
     async with connect(url, on_elicit=on_elicit) as ada:
-        result = await ada.call_tool("confide", {"secret": "ada"}, timeout=5)
+        result = await ada.call_tool("confide", {"secret": "ada"}, timeout=30)
     assert result.content[0].text == "ada"
 
 

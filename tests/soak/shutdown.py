@@ -1,6 +1,5 @@
 """SIGTERM, with everything that could hold a shutdown up."""
 
-import os
 
 import trio
 
@@ -52,12 +51,10 @@ async def sigterm(short, seed, row):
                 for scheme in SCHEMES:
                     nursery.start_soon(keep_busy, scheme)
                 await server.until(lambda held: held["calls"] == busy + len(SCHEMES) + 1)
-                exited, began = os.pidfd_open(server.popen.pid), trio.current_time()
+                began = trio.current_time()
                 server.popen.terminate()
-                with trio.move_on_after(grace + 20):
-                    await trio.lowlevel.wait_readable(exited)
+                await trio.to_thread.run_sync(server.popen.wait, grace + 20)
                 seconds = trio.current_time() - began
-                os.close(exited)
                 assert server.popen.poll() == 0
             ended = sum([b'"resultType":"complete"' in await read_to_end(one) for one in streams])
     row(
