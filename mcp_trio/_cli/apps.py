@@ -7,6 +7,7 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from types import ModuleType
 from typing import NamedTuple
 
 from .._server.server import Server
@@ -14,6 +15,7 @@ from .terminal import Failure, Misuse, note
 
 _APP = re.compile(r"(.+\.py)(?::(\w+))?")
 _USUAL_NAMES = ("server", "mcp", "app")
+_LOADERS = (__name__, "importlib")  # their frames mean nothing to the file's author
 
 
 class App(NamedTuple):
@@ -58,26 +60,44 @@ class App(NamedTuple):
         raise Misuse(f"Name one of the servers: {', '.join(f'{file}:{name}' for name in found)}")
 
     def _import(self) -> dict[str, object]:
-        # Under its own name, a sibling that imports it gets this module and not a second copy.
-        name = self.path.stem
-        if name in sys.modules or name in sys.stdlib_module_names or not name.isidentifier():
-            name = "__mcp_app__"
-        spec = importlib.util.spec_from_file_location(name, self.path)
-        assert spec is not None
-        assert spec.loader is not None
-        module = sys.modules[name] = importlib.util.module_from_spec(spec)
-        sys.path.insert(0, str(self.path.resolve().parent))
+        path = self.path.resolve()
+        sys.path.insert(0, str(path.parent))
         sys.argv = [str(self.path)]
         try:
             with _without_running():
-                spec.loader.exec_module(module)
+                return vars(_import_from_package(path) or _import_script(self.path))
         except Exception as error:
             frames = error.__traceback__
-            while frames and frames.tb_frame.f_globals is not vars(module):
+            while frames and frames.tb_frame.f_globals.get("__name__", "").startswith(_LOADERS):
                 frames = frames.tb_next
             note("".join(traceback.format_exception(type(error), error, frames)).rstrip())
             raise Failure(f"{self.path.name} failed while it was being imported") from None
-        return vars(module)
+
+
+def _is_free(name: str) -> bool:
+    return name.isidentifier() and name not in sys.modules and name not in sys.stdlib_module_names
+
+
+def _import_from_package(path: Path) -> ModuleType | None:
+    """Import a package's file by its dotted name, which its relative imports need."""
+    names, root = [] if path.stem == "__init__" else [path.stem], path.parent
+    while (root / "__init__.py").is_file() and root.name.isidentifier():
+        names, root = [root.name, *names], root.parent
+    if root == path.parent or not _is_free(names[0]) or not names[-1].isidentifier():
+        return None
+    sys.path.insert(0, str(root))
+    return importlib.import_module(".".join(names))
+
+
+def _import_script(path: Path) -> ModuleType:
+    # Under its own name, a sibling that imports it gets this module and not a second copy.
+    name = path.stem if _is_free(path.stem) else "__mcp_app__"
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec is not None
+    assert spec.loader is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
 
 
 @contextmanager
