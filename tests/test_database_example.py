@@ -26,7 +26,7 @@ async def test_a_query_reads_but_cannot_write(tmp_path):
         copied = await client.call_tool("query", {"sql": f"vacuum into '{tmp_path}/copy.db'"})
         counted = await client.call_tool("query", COUNT)
     assert refused.is_error
-    assert "readonly" in refused.content[0].text
+    assert "readonly" in refused.text
     assert copied.is_error
     assert not (tmp_path / "copy.db").exists()
     assert counted.structured_content == {"columns": ["n"], "rows": [[ROWS]]}
@@ -45,7 +45,7 @@ async def test_an_export_reports_its_progress():
     async with connect(server) as client:
         result = await client.call_tool("export", {"table": "tea"}, on_progress=reports.append)
         assert (await client.call_tool("export", {"table": "sqlite_master"})).is_error
-    assert result.content[0].text.split() == ["id", *map(str, range(ROWS))]
+    assert result.text.split() == ["id", *map(str, range(ROWS))]
     assert [report.progress for report in reports] == [1000, 2000, ROWS]
 
 
