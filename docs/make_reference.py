@@ -28,8 +28,8 @@ HANDED_OUT = re.compile(
 UNPACKED = re.compile(r"Unpack\[(?:\w+\.)?(\w+)\]")
 INTRODUCTION = """# API reference
 
-`python docs/make_reference.py` writes this page from the docstrings. A name that is not here is
-private. Functions that take `**options` have theirs under [Options](#options)."""
+`python docs/make_reference.py` writes this page from the docstrings. A module, class or function
+that is not here is private. Functions that take `**options` have theirs under [Options](#options)."""
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 
