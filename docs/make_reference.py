@@ -29,7 +29,7 @@ UNPACKED = re.compile(r"Unpack\[(?:\w+\.)?(\w+)\]")
 INTRODUCTION = """# API reference
 
 `python docs/make_reference.py` writes this page from the docstrings. A module, class or function
-that is not here is private. Functions that take `**options` have theirs under [Options](#options)."""
+that is not here is private. What `**options` may hold is under [Options](#options)."""
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 
