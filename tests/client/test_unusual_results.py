@@ -36,7 +36,14 @@ REQUESTS = {
 @pytest.mark.parametrize("kind", REQUESTS)
 async def test_no_result_type_means_complete_and_an_unknown_one_is_invalid(scripted, kind):
     results = [EVERYTHING, EVERYTHING | {"resultType": "novel"}]
-    server = await scripted(lambda r: r.json(r.response() | {"result": results.pop(0)}))
+
+    async def script(request):
+        if request.method == "server/discover":
+            await request.answer({"supportedVersions": ["2026-07-28"], "capabilities": {}})
+        else:
+            await request.json(request.response() | {"result": results.pop(0)})
+
+    server = await scripted(script)
     async with connect(server.url) as client:
         await REQUESTS[kind](client)
         with pytest.raises(InvalidResponse, match="novel"):

@@ -55,7 +55,14 @@ SCENARIOS = [
     "json-schema-ref-no-deref",
     "json-schema-2020-12-preservation",
 ]
-RUNS = {"2026-07-28": SCENARIOS, "2025-11-25": EARLIER_AUTH_SCENARIOS}
+EARLIER_SCENARIOS = [
+    *EARLIER_AUTH_SCENARIOS,
+    "initialize",
+    "tools_call",
+    "elicitation-sep1034-client-defaults",
+    "sse-retry",
+]
+RUNS = {"2026-07-28": SCENARIOS, "2025-11-25": EARLIER_SCENARIOS}
 
 
 @pytest.mark.parametrize(

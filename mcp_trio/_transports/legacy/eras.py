@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import TYPE_CHECKING
 
 import msgspec
 import trio
 
-from ..._client.link import Exchange, Link, LinkOptions, Outgoing
+from ..._client.link import Diagnostics, Exchange, Link, LinkOptions, Outgoing
 from ..._nursery import open_background
 from ..._protocol import errors, meta, methods
 from ..._protocol.codec import DECODE_ERRORS
-from ..._protocol.errors import InvalidResponse, RpcError
+from ..._protocol.errors import InvalidResponse, McpError, RpcError
 from ..._protocol.jsonrpc import Message, encode_request
 from ..._protocol.mirror import mirror_headers
 from ..._protocol.version import PROTOCOL_VERSION
@@ -119,12 +119,21 @@ class GuessingLink(_DetectingLink):
                 request.diagnostics.http_status = status
             if isinstance(first, InvalidResponse):
                 raise first
+            if first.result and _is_tagged(first):
+                self._chosen = self._link
+            elif first.result and request.repeatable:
+                await self._settle_after_untagged(request)
         except BaseException:
             exchange.close()
             raise
-        if first.result and _is_tagged(first):
-            self._chosen = self._link
         return _Resumed(first, exchange)
+
+    async def _settle_after_untagged(self, request: Outgoing) -> None:
+        """Some older servers answer with no handshake, but need one to ask, notify or resume."""
+        older, aside = False, dataclasses.replace(request, diagnostics=Diagnostics())
+        with trio.move_on_after(_PROBE_SECONDS), suppress(McpError):
+            older = await self._is_older(aside)
+        self._chosen = self._chosen or (self._old if older else self._link)
 
     async def _is_older(self, request: Outgoing) -> bool:
         """A server of both eras shakes hands too, and a tool may have run before it refused."""
