@@ -88,12 +88,24 @@ class Outbox:
 
     def close(self) -> None:
         """Drop what is queued, and all that comes later. The stream is left to its owner."""
+        self._drop_all()
+        if self._writer:
+            self._writer.cancel()
+
+    def _drop_all(self) -> None:
         self.closed = True
         self._queue.clear()
         self._count(-self.unsent_bytes)
-        if self._writer:
-            self._stop_waiting()
-            self._writer.cancel()
+        self._stop_waiting()
+
+    def _evict(self) -> None:
+        # A cancellation from here would keep the evicting call's frames, and its result, alive.
+        self._drop_all()
+        self._nursery.start_soon(self._end_evicted, name="mcp_trio writer")
+
+    async def _end_evicted(self) -> None:
+        self.close()
+        self._on_broken()
 
     async def _wait_for_progress(self) -> None:
         self._progress = self._progress or trio.lowlevel.ParkingLot()
@@ -131,7 +143,7 @@ class Outbox:
             with scope:
                 while self._queue:
                     scope.relative_deadline = self._limits.write_timeout
-                    block = self._next_block()
+                    block = bytes(self._next_block())  # a view would keep it all, past `close`
                     self._pin(spent_bytes(self._queue))
                     self._wait_on_peer()
                     await self._stream.send_all(block)
@@ -148,10 +160,10 @@ class Outbox:
 
     def _wait_on_peer(self) -> None:
         if self._expendable and not self.closed:
-            self._budget.wait_on(self._break, self._taken_bytes)
+            self._budget.wait_on(self._evict, self._taken_bytes)
 
     def _stop_waiting(self) -> None:
-        self._budget.stop_waiting(self._break)
+        self._budget.stop_waiting(self._evict)
         self._pin(0)
 
     def _pin(self, size: int) -> None:
@@ -167,7 +179,7 @@ class Outbox:
         pieces, room = [], _BLOCK_BYTES
         while room:
             piece = queue.popleft()
-            if len(piece) >= room:  # even an empty rest, so that `spent_bytes` sees it
+            if len(piece) > room:
                 view = memoryview(piece)
                 piece = view[:room]
                 queue.appendleft(view[room:])

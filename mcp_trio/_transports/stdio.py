@@ -94,7 +94,7 @@ def _is_pipe_or_socket(descriptor: int) -> bool:
 
 def _release(wire: tuple[int, int], *, restore_blocking: bool) -> None:
     """Let the host see the end of our output. Other programs may share the same open pipes."""
-    if restore_blocking:
+    if sys.platform != "win32" and restore_blocking:
         for descriptor in wire:
             os.set_blocking(descriptor, True)
     with open(os.devnull, "wb") as nothing:

@@ -6,6 +6,7 @@ better the other way round, and a reply that fits in the kernel's buffer needs n
 
 import os
 import socket
+import sys
 from abc import abstractmethod
 
 import trio
@@ -119,6 +120,7 @@ class PipeStream(EagerStream):
 
     def __init__(self, read_descriptor: int, write_descriptor: int) -> None:
         super().__init__(read_descriptor, write_descriptor)
+        assert sys.platform != "win32"
         os.set_blocking(read_descriptor, False)
         os.set_blocking(write_descriptor, False)
 

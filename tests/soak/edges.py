@@ -142,7 +142,7 @@ async def max_connections(server, peers, limit, limits):
     for count in range(limit - 2, 0, -1):
         await peers.join("http", post(LISTEN))
         while count % 250 == 1 and (await holdings())["subscriptions"] < limit - 1 - count:
-            await trio.sleep(0.01)
+            pass  # each round trip gives the server time
     assert (await holdings())["connections"] == limit
     assert (await Wire(await peers.join("http")).exchange(post(call(text="")))).status == 200
     assert await oldest.is_closed()

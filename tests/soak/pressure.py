@@ -15,6 +15,8 @@ _PATIENCE_SECONDS = 1.2
 # For the copies of the messages that are being worked on, and for what the allocator keeps.
 _WORKING_MIB = 128
 _OVERDRAFT_MIB = 64
+# msgspec leaves up to half again unused behind what it encodes, which is resident if recycled.
+_SPARE_CAPACITY = 1.5
 
 
 @asynccontextmanager
@@ -37,7 +39,7 @@ async def _pressing(name, scheme, short, row, overdraft=0):
         await server.until(lambda held: (held["connections"], held["buffered_bytes"]) == (1, 0))
     counted = f"{held['buffered_bytes'] / MIB:.0f} MiB counted, peak memory +{growth:.0f} MiB"
     row(f"{name}, {scheme}", f"{counted}; {bystander}")
-    assert growth <= budget / MIB + overdraft + _WORKING_MIB
+    assert growth <= budget / MIB * _SPARE_CAPACITY + overdraft + _WORKING_MIB
 
 
 async def _on_each(schemes, press, short):

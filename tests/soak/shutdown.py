@@ -1,6 +1,5 @@
 """SIGTERM, with everything that could hold a shutdown up."""
 
-
 import trio
 
 from mcp_trio import ConnectionLost, Limits, McpError
