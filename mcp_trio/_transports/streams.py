@@ -120,9 +120,9 @@ class PipeStream(EagerStream):
 
     def __init__(self, read_descriptor: int, write_descriptor: int) -> None:
         super().__init__(read_descriptor, write_descriptor)
-        assert sys.platform != "win32"
-        os.set_blocking(read_descriptor, False)
-        os.set_blocking(write_descriptor, False)
+        if sys.platform != "win32":
+            os.set_blocking(read_descriptor, False)
+            os.set_blocking(write_descriptor, False)
 
     def _read(self, size: int) -> bytes:
         return os.read(self._readable, size)

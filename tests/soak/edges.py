@@ -160,7 +160,7 @@ async def each_limit(short, seed, row):
         name = check.__name__
         related = {name, "max_message_bytes"} if check is max_buffered_bytes else {name}
         settings = {key: SMALL[key] for key in SMALL.keys() & related if short}
-        settings["idle_timeout"] = 600  # so that only `max_connections` closes a connection
+        settings |= {"idle_timeout": 600, "keepalive_interval": 600}  # no timer plays a part
         limits = Limits(**settings)
         with served("ws", "unix", limits=settings) as server, trio.fail_after(300):
             async with crowd(server) as peers:
