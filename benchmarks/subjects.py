@@ -20,6 +20,7 @@ import psutil
 
 from .load.calls import Failure
 from .load.connections import PATIENCE_SECONDS, Address
+from .load.wires import NUMBERED_HEADER
 from .programs.shared import AUDIENCE, ISSUER, Job
 from .workloads import FASTMCP, OURS, PYTHON, TYPESCRIPT, Row
 
@@ -163,6 +164,8 @@ def serve(stack: ExitStack, subject: str, row: Row) -> tuple[Process, Address]:
     job: Job = {"serve": url}
     tls = _certify(job, folder) if variant == "tls" else None
     headers = _authorize(job) if variant == "jwt" else {}
+    if variant == "numbered":
+        headers[NUMBERED_HEADER] = "unnumbered"
     command = program(subject, row, **job)
     if variant == "bridge":
         behind = shlex.join(program(subject, row, serve="stdio"))

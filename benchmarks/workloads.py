@@ -18,7 +18,7 @@ TRANSPORTS = (*SERVED, "grpc+typed", "memory")
 
 Metric = Literal["rate", "p50", "p99", "cpu", "memory", "memory_each"]
 Measure = Literal["load", "reconnect", "beside", "start", "client", "command", "listeners"]
-Variant = Literal["", "tls", "jwt", "legacy", "bridge", "asgi", "portal"]
+Variant = Literal["", "numbered", "tls", "jwt", "legacy", "bridge", "asgi", "portal"]
 
 
 @dataclass(frozen=True)
@@ -231,6 +231,8 @@ WIDE = [
     _wide("bad-arguments", "{} records, the last invalid", "orders", store_badly, 20),
     _wide("reconnect", "A connection a call, {} characters", "echo", echo, 1000,
           measure="reconnect", transports=_HTTP),
+    _wide("new-heads", "add(a, b), no two heads alike", "add", add, 0, sizes=(0,),
+          variant="numbered", transports=_HTTP),
     _wide("https", "TLS, {} characters", "echo", echo, 1000, variant="tls", transports=_HTTP),
     _wide("jwt", "A JWT, {} characters", "echo", echo, 1000, variant="jwt", transports=_HTTP),
     _wide("parked", "A question, {} characters", "question", echo_if_sure, 1000),

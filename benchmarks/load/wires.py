@@ -16,6 +16,9 @@ from .calls import Failure, wrong_reply
 
 Headers = Mapping[str, str]
 
+# A header with this name and the value "unnumbered" differs in every request, as behind a gateway.
+NUMBERED_HEADER = "x-request-id"
+
 
 class Wire:
     multiplexed = True
@@ -75,6 +78,7 @@ class Http(Wire):
         super().__init__(url, headers)
         self._parser = httptools.HttpResponseParser(self)
         self._last_head: tuple[Headers | None, bytes] = None, b""
+        self._requests_sent = 0
         self._is_stream = False
         self._chunks: list[bytes] = []
         self._messages: list[bytes] = []
@@ -82,7 +86,11 @@ class Http(Wire):
     def send(self, body: bytes, headers: Headers) -> None:
         if headers is not self._last_head[0]:
             self._last_head = headers, self._head("POST", {**self._ALWAYS, **headers})
-        self.output += (self._last_head[1], b"content-length: %d\r\n\r\n" % len(body), body)
+        head = self._last_head[1]
+        if NUMBERED_HEADER in self.headers:
+            self._requests_sent += 1
+            head = head.replace(b": unnumbered", b": %d" % self._requests_sent)
+        self.output += (head, b"content-length: %d\r\n\r\n" % len(body), body)
 
     def receive(self, data: bytes) -> list[bytes]:
         try:

@@ -208,6 +208,7 @@ class _Supervisor:
         return f"(process {process.pid}) {fate}", served_for
 
     async def _spawn(self, control: int) -> trio.Process:
+        assert sys.platform != "win32"
         return await trio.lowlevel.open_process(
             [sys.executable, *sys.orig_argv[1:]],
             stdin=subprocess.DEVNULL,

@@ -28,7 +28,7 @@ _ID = re.compile(r"[0-9a-f]{12}-[0-9a-f]{32}")
 # A worker that is missing may only be reconnecting, so it gets this long to turn up.
 _ABSENCE_SECONDS = 6 * RECONNECT_SECONDS
 # At shutdown, for the last task outcomes and replies to reach Redis.
-_FLUSH_SECONDS = 2
+_FLUSH_SECONDS = 0.5
 
 
 class RedisBackend(Backend):

@@ -7,7 +7,7 @@ from functools import partial
 from google.protobuf.message import DecodeError
 from google.protobuf.wrappers_pb2 import Int32Value, StringValue
 
-from ..._protocol.errors import RpcError, quoted, unsupported_version
+from ..._protocol.errors import RpcError, quoted
 from ..._protocol.jsonrpc import BadMessage, Request
 from ..._protocol.mirror import check_headers
 from ..._server.engine import Engine
@@ -15,7 +15,7 @@ from ...types import RequestId
 from ..endpoints import Grpc
 from ..guard import Guard, Head, plain_response
 from ..http2.server import ServerChannel
-from ..legacy.detection import is_handshake_era
+from ..legacy.detection import handshake_refusal
 from .serving import ServerCall
 from .wire import TUNNEL_PATH, Failure, Status, framed, unwrap, wrap
 
@@ -81,10 +81,8 @@ class _TunnelCall(ServerCall):
             self._request_id = request.id
             if request.id is None:
                 raise Failure(Status.OK, "")  # a notification means nothing here
-            if request.method == "initialize" and is_handshake_era(request):
-                asked = request.params.get("protocolVersion")
-                advice = "gRPC does not serve clients that open with initialize."
-                raise unsupported_version(asked if isinstance(asked, str) else "unknown", advice)
+            if refusal := handshake_refusal(request, "gRPC does not serve earlier revisions."):
+                raise refusal
             parameters = self.engine.header_parameters(request)
             check_headers(self.head.headers, request, parameters)
         except RpcError as error:

@@ -21,10 +21,10 @@ def is_handshake_era(request: Request | None, headers: Mapping[str, str] | None 
     return not headers or headers.get("mcp-protocol-version", "") < PROTOCOL_VERSION
 
 
-def handshake_refusal(request: Request) -> RpcError | None:
+def handshake_refusal(request: Request, advice: str = _ADVICE) -> RpcError | None:
     """The error for an `initialize` that comes to an endpoint which does not serve that era."""
     if request.method != "initialize" or not is_handshake_era(request):
         return None
     requested = request.params.get("protocolVersion")
-    logger.warning("Refused a client of an earlier revision. %s", _ADVICE)
-    return unsupported_version(requested if isinstance(requested, str) else "unknown", _ADVICE)
+    logger.warning("Refused a client of an earlier revision. %s", advice)
+    return unsupported_version(requested if isinstance(requested, str) else "unknown", advice)
