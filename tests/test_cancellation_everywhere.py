@@ -21,6 +21,7 @@ def test_a_disturbance_at_any_checkpoint_leaves_nothing_behind(transport, older)
     [
         ("stream", "task", "cancel_client"),  # it cancels its task while its link is closing
         ("stream", "call", "cancel_server"),  # half a reply is a lost connection
+        ("unix", "listen", "cancel_client"),  # its link may close before it sees the cancellation
         ("ws", "start", "cancel_call"),  # the next call needs a connection of its own
     ],
 )
