@@ -13,7 +13,7 @@ import subprocess
 import sys
 from collections.abc import AsyncIterator, Sequence
 from contextlib import ExitStack
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 import trio
@@ -208,14 +208,16 @@ class _Supervisor:
         return f"(process {process.pid}) {fate}", served_for
 
     async def _spawn(self, control: int) -> trio.Process:
-        assert sys.platform != "win32"
+        posix_options: dict[str, Any] = {
+            "pass_fds": [control, *(fd for group in self._orders.descriptors for fd in group)],
+            "start_new_session": True,  # Ctrl-C reaches the supervisor alone
+        }
         return await trio.lowlevel.open_process(
             [sys.executable, *sys.orig_argv[1:]],
             stdin=subprocess.DEVNULL,
             cwd=self._folder,
             env={**os.environ, _CONTROL_VARIABLE: str(control)},
-            pass_fds=[control, *(fd for group in self._orders.descriptors for fd in group)],
-            start_new_session=True,  # Ctrl-C reaches the supervisor alone
+            **posix_options,
         )
 
     async def _reap(self, process: trio.Process) -> None:
