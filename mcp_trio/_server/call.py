@@ -194,8 +194,9 @@ class Call:
         self.core.budget.used -= self._held_bytes
         if self.inquiry:
             self.inquiry.abandon()
-        for stray in self.strays or ():
-            stray.cancel()
+        if self.strays:
+            for stray in self.strays:
+                stray.cancel()
         if self.round.call is not self:  # handed to the call that it resumed
             return
         self.round.call = None

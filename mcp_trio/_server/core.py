@@ -145,9 +145,9 @@ class Core:
 
     def check_size(self, frame: bytes) -> None:
         """Raise `RpcError` if a message is more than the server may send or hold."""
-        if len(frame) > (limit := self.limits.max_message_bytes):
+        if (size := len(frame)) > (limit := self.limits.max_message_bytes):
             raise over_limit("The reply is too large", "max_message_bytes", limit)
-        if len(frame) > SMALL_MESSAGE_BYTES and not self.budget.has_room(len(frame)):
+        if size > SMALL_MESSAGE_BYTES and not self.budget.has_room(size):
             raise self.budget.refusal()
 
     def capabilities(self) -> types.ServerCapabilities:

@@ -99,13 +99,11 @@ class RateLimiter:
     ) -> None:
         self._per_caller, self._total, self._logs = per_caller, total, logs
         self._log_buckets = Buckets()
-
-    def applies_to(self, handler: Handler) -> bool:
-        return bool(self._per_caller or self._total or handler.rate_limit)
+        self.limits_every_tool = bool(per_caller or total)
 
     async def charge(self, round: Round, handler: Handler) -> None:
         """Pay for one round of a tool call, or raise the error that says when to try again."""
-        if round.request.method != CALL_TOOL or not self.applies_to(handler):
+        if round.request.method != CALL_TOOL or not (handler.rate_limit or self.limits_every_tool):
             return
         caller = repr(round.peer.caller)
         charges = []

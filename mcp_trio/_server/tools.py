@@ -94,10 +94,11 @@ class ToolEntry(Entry):
 
     async def answer(self, call: Call) -> Result:
         core, round, handler = call.core, call.round, self.handler
-        handler.authorize(round)
+        if handler.scopes or handler.requires:
+            handler.authorize(round)
         if self.task == "required":
             require_capabilities(TASKS, round.meta.capabilities)
-        if core.rate_limiter.applies_to(handler):
+        if handler.rate_limit or core.rate_limiter.limits_every_tool:
             await core.rate_limiter.charge(round, handler)
         try:
             arguments = await handler.signature.read(round.request.arguments)

@@ -71,9 +71,8 @@ class MultiplexedPeer:
             if request.id is None:
                 self._notice(request)
             else:
-                start = (
-                    self._translate(request) if is_handshake_era(request) else self._engine.start
-                )
+                older = is_handshake_era(request)
+                start = self._translate(request) if older else self._engine.start
                 reply = self._admit(request.id, request.method)
                 reply.handle = start(request, self._peer, reply)
         except UnexpectedResponse:
@@ -137,18 +136,11 @@ class MultiplexedPeer:
         elif self._session:
             self._session.take_notification(notification)
 
-    def _finish(self, reply: _OpenRequest, frame: bytes | None) -> None:
-        del self._open[reply.id]
-        if frame is not None:
-            self._output.send(frame, more=bool(self._open))
-        # A stream of its own would end here. On a shared one, the protocol wants it said.
-        if reply.method == LISTEN and reply.notified and frame is not None:
-            reason = "server shutdown" if self._engine.draining else "subscription ended"
-            params = {"requestId": reply.id, "reason": reason}
-            stamp = {"_meta": {meta.SUBSCRIPTION_ID: reply.id}}
-            self._output.send(encode_notification(CANCELLED, params | stamp))
-        if not self._open:
-            self._on_idle()
+    def _end_listen(self, id: Hashable) -> None:
+        """A stream of its own would just end. On a shared one, the protocol wants it said."""
+        reason = "server shutdown" if self._engine.draining else "subscription ended"
+        params = {"requestId": id, "reason": reason, "_meta": {meta.SUBSCRIPTION_ID: id}}
+        self._output.send(encode_notification(CANCELLED, params))
 
 
 class _OpenRequest:
@@ -179,4 +171,11 @@ class _OpenRequest:
         self._owner._output.send(frame)
 
     def finish(self, frame: bytes | None, error: RpcError | None = None) -> None:
-        self._owner._finish(self, frame)
+        owner = self._owner
+        del owner._open[self.id]
+        if frame is not None:
+            owner._output.send(frame, bool(owner._open))
+            if self.notified and self.method == LISTEN:
+                owner._end_listen(self.id)
+        if not owner._open:
+            owner._on_idle()

@@ -41,6 +41,7 @@ class ToolOutput:
         self._name = name
         self._decoder: msgspec.json.Decoder[Any] | None = None
         self._wraps = True
+        self._sure_type: Any = None  # every value of exactly this type fits the schema
         members = [member for member in union_members(return_annotation) if member not in ignore]
         if output_schema is not None:
             self._validator = OwnSchema(output_schema, "output_schema")
@@ -58,6 +59,7 @@ class ToolOutput:
                 )
                 if not shape.finish:
                     self._decoder = msgspec.json.Decoder(shape.wire)
+                    self._sure_type = shape.wire if shape.wire in (int, float, bool) else None
 
     def to_result(self, value: Any) -> CallToolResult:
         """Raises `ToolError` for NaN, and `RpcError` for a value that breaks the schema."""
@@ -73,7 +75,11 @@ class ToolOutput:
         except NotFinite as error:
             raise ToolError(str(error)) from None
         structured = b'{"result":%b}' % data if self._wraps and data[0] != 0x7B else data
-        if self.schema is not None and not self._decodes(data):
+        if (
+            self.schema is not None
+            and type(value) is not self._sure_type
+            and not self._decodes(data)
+        ):
             self._enforce(structured)
         text = decode(data) if isinstance(value, str) else data.decode()
         return CallToolResult([TextContent(text)], msgspec.Raw(structured))

@@ -103,12 +103,12 @@ class Signature:
 
         Only large arguments make this a checkpoint.
         """
-        job = (self._read, arguments or b"{}", self.input_schema, leniency or self._leniency)
-        if len(arguments) <= _MAX_BYTES_ON_THE_LOOP or self._takes_only_scalars:
-            bound: dict[str, Any] = bind(*job)
+        data, leniency = arguments or b"{}", leniency or self._leniency
+        if self._takes_only_scalars or len(data) <= _MAX_BYTES_ON_THE_LOOP:
+            bound: dict[str, Any] = bind(self._read, data, self.input_schema, leniency)
         else:
             _reading_thread.set(limiter := _reading_thread.get(trio.CapacityLimiter(1)))
-            work = functools.partial(bind, *job)
+            work = functools.partial(bind, self._read, data, self.input_schema, leniency)
             bound = await trio.to_thread.run_sync(work, abandon_on_cancel=True, limiter=limiter)
         return bound
 
