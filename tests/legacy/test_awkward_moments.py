@@ -144,3 +144,24 @@ async def test_a_question_survives_the_cancellation_of_a_call_that_only_carried_
         await trio.sleep(10)
     (response,) = [sent for sent in server.received if sent.get("id") == "theirs"]
     assert response["result"] == {"roots": [{"uri": "file:///a"}]}
+
+
+async def test_many_calls_questions_do_not_use_up_the_rounds_of_one(autojump_clock):
+    def reply_to(sent):
+        if sent.get("method") == "tools/call":
+            return message("elicitation/create", f"q{sent['id']}", message="Sure?")
+        asker = int(sent["id"][1:])
+        answered.append(asker)
+        return None
+
+    answered, calls = [], 3 * Limits().max_input_rounds
+    async with talking(on_elicit=lambda question: {}) as (client, server):
+        await client.list_tools()
+        server.reply_to = reply_to
+        async with trio.open_nursery() as nursery:
+            for _ in range(calls):
+                nursery.start_soon(client.call_tool, "ask")
+            await wait_all_tasks_blocked()
+            for id in answered:
+                await server.send({"id": id, "result": {"content": []}})
+    assert len(set(answered)) == calls

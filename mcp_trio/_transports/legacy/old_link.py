@@ -87,7 +87,7 @@ class OldLink:
         self._handshake = trio.Lock()
         self._greeting: _Greeting | None = None
         self._listeners = Listeners(options.limits, self._unsubscribe, self._in_background)
-        self._calls: dict[Mailbox, None] = {}  # those that could take a question, oldest first
+        self._calls: dict[Mailbox, int] = {}  # how many questions each has had, oldest call first
         self._asking: dict[str, tuple[Mailbox, Message]] = {}
         self._guesses_askers = False
         self._chores = 0
@@ -127,7 +127,7 @@ class OldLink:
             return await self._listeners.open(request, greeting.capabilities, subscribe)
         if asking := self._asking.pop(request.params.get("requestState", ""), None):
             mailbox, question = asking
-            self._calls[mailbox] = self._calls.pop(mailbox, None)  # it is the latest again
+            self._calls[mailbox] = self._calls.pop(mailbox, 0)  # it is the latest again
             exchange = _OldExchange(self, mailbox)
             try:
                 await self._wire.post(_response(question, request.params.get("inputResponses", {})))
@@ -141,7 +141,7 @@ class OldLink:
         frame = encode_request(request.id, request.method, params)
         mailbox = await self._wire.send(dataclasses.replace(request, frame=frame))
         if request.method in CONVERSATIONS:
-            self._calls[mailbox] = None
+            self._calls[mailbox] = 0
         return _OldExchange(self, mailbox)
 
     async def _initialize(self, request: Outgoing) -> _Greeting:
@@ -193,13 +193,21 @@ class OldLink:
         elif _as_question(message) is None:
             self._refuse(message, METHOD_NOT_FOUND, f"Cannot answer {quoted(message.method)}")
         else:
-            # The callbacks are the whole client's, so any call that is waiting can run them.
             self._guesses_askers |= origin is None
-            waiting = (call for call in reversed(self._calls) if not (call.ended or call.full))
-            if call := origin if origin in self._calls else next(waiting, None):
+            if call := origin if origin in self._calls else self._carrier():
+                self._calls[call] += 1
                 call.put(message, 0)
             else:
                 self._in_background(partial(self._answer_alone, message))
+
+    def _carrier(self) -> Mailbox | None:
+        """A call to put a question of unknown origin to: the callbacks are the whole client's.
+
+        Questions are spread, so that no call uses up its rounds on those of others.
+        """
+        answering = {mailbox for mailbox, _ in self._asking.values()}
+        waiting = [call for call in reversed(self._calls) if not (call.ended or call.full)]
+        return min(waiting, key=lambda call: (call in answering, self._calls[call]), default=None)
 
     def _on_lost(self, error: TransportError) -> None:
         self._greeting = None
