@@ -109,7 +109,7 @@ def soak(session):
     """Put real processes through faults, and fuzz the parsers. `-- --short` is CI's form."""
     install(session, "test", "fuzz")
     session.run("python", "-m", "tests.soak", *session.posargs)
-    brief = ["--seconds=1", "--seed=1"] if "--short" in session.posargs else []
+    brief = ["--runs=500", "--seed=1"] if "--short" in session.posargs else []
     session.run("python", "-m", "tests.fuzz", *brief)
 
 

@@ -35,8 +35,9 @@ def search(name, log, flags):
     atheris.Fuzz()
 
 
-def survives(name, seconds, seed):
-    log, flags = FOLDER / f"{name}.log", [f"-max_total_time={seconds}", f"-seed={seed}"]
+def survives(name, options):
+    log = FOLDER / f"{name}.log"
+    flags = [f"-max_total_time={options.seconds}", f"-runs={options.runs}", f"-seed={options.seed}"]
     process = get_context("fork").Process(target=search, args=(name, log, flags))
     process.start()
     process.join()
@@ -49,13 +50,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("targets", nargs="*", help=f"default: {', '.join(TARGETS)}")
     parser.add_argument("--seconds", type=int, default=20, help="for each target (default: 20)")
+    parser.add_argument("--runs", type=int, default=-1, help="the most inputs for each target")
     parser.add_argument("--seed", type=int, default=0, help="default: a new one each time")
     options = parser.parse_args()
     if unknown := set(options.targets) - set(TARGETS):
         parser.error(f"no such target: {', '.join(unknown)}")
     FOLDER.mkdir(parents=True, exist_ok=True)
     names = options.targets or TARGETS
-    if failed := [name for name in names if not survives(name, options.seconds, options.seed)]:
+    if failed := [name for name in names if not survives(name, options)]:
         sys.exit(f"Failed: {', '.join(failed)}")
 
 

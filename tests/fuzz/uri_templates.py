@@ -103,7 +103,8 @@ def _parse(text):
 
 def _value(choose, exploded):
     """No value may hold a NUL or lead out of its path, and in `{.a}` a dot would end it."""
-    items = ["v" + re.sub("[.\0]", "", choose.text(VALUE_TOKENS, 2)) for _ in range(2)]
+    # Two letters first, since one and a colon would make it a Windows drive.
+    items = ["vv" + re.sub("[.\0]", "", choose.text(VALUE_TOKENS, 2)) for _ in range(2)]
     return items if exploded else items[0]
 
 
