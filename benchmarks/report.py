@@ -73,7 +73,8 @@ def _notes(run: Run) -> list[str]:
 
 def conditions(run: Run) -> str:
     pinning = "pinned to one core" if run.pinned else "not pinned"
-    node = f" ({run.warm_up * NODE_WARM_UP_FACTOR:g} s for Node)" if "Node" in run.versions else ""
+    node_seconds = run.warm_up * NODE_WARM_UP_FACTOR
+    node = f" ({node_seconds:g} s or more for Node)" if "Node" in run.versions else ""
     return (
         f"Median of {run.repeats} samples of {run.seconds:g} s, "
         f"after {run.warm_up:g} s of warm-up{node}, "
@@ -82,7 +83,7 @@ def conditions(run: Run) -> str:
 
 
 def _line(cells: Iterable[str]) -> str:
-    return "  {:14}{:>16}{:>11}{:>11}{:>11}{:>11}".format(*cells).rstrip()
+    return "  {:14}{:>15} {:>11} {:>9} {:>11} {:>12}".format(*cells).rstrip()
 
 
 def show(run: Run) -> None:

@@ -13,7 +13,7 @@ from .load.calls import Failure
 from .measures import MEASURES, Cell, Sampler
 from .results import Figures, Result, Run, judge
 from .subjects import Cores
-from .workloads import NODE_WARM_UP_FACTOR, OURS, TYPESCRIPT, Row, Workload
+from .workloads import OURS, TYPESCRIPT, Row, Workload
 
 Plan = list[tuple[Row, list[str]]]
 """Each row, with the subjects that are to run it."""
@@ -79,7 +79,7 @@ def run_plan(plan: Plan, run: Run, cores: Cores, judged: bool) -> None:
         alone = row.workload.measure == "listeners"
         for subject in subjects:
             label = f"{row.workload.name} on {row.transport}: {subject}"
-            factor = NODE_WARM_UP_FACTOR if subject == TYPESCRIPT else 1
+            factor = row.workload.node_warm_up_factor if subject == TYPESCRIPT else 1
             entry = Entry(label, partial(set_up, subject, row), figures[subject], factor)
             groups.setdefault((row.key, subject) if alone else name, []).append(entry)
     run.results = list(results.values())

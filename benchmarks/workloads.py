@@ -55,6 +55,7 @@ class Workload:
     """A target of its own for the metric."""
     constant: bool = False
     """Whether a call should cost the same at every size."""
+    node_warm_up_factor: int = NODE_WARM_UP_FACTOR
 
 
 def _text(result: Json) -> Any:
@@ -183,7 +184,7 @@ _HTTP, _BASIC = ["http"], ["http", "stdio"]
 
 # fmt: off
 CORE = [
-    _core("add", "add(a, b), 32 in flight", "add", add, on={
+    _core("add", "add(a, b), 32 in flight", "add", add, node_warm_up_factor=50, on={
         "http": _both(5),
         "stdio": [Target(20), Target(1, TYPESCRIPT)],
         "unix": [Target(0.85, OURS, "stdio")],
