@@ -213,6 +213,8 @@ def encode_error(id: RequestId | None, error: RpcError) -> bytes:
     return encode(Message("2.0", id, error=ErrorObject(error.code, error.message, error.data)))
 
 
+# Enough of a message's two ends to hold its id.
+EDGE_BYTES = 512
 _STRING = rb'"(?:[^"\\]|\\.)*+"'
 _ID = rb'"id"\s*:\s*(-?\d{1,30}|' + _STRING + rb")\s*"
 _SHORT_MEMBER = rb'"(?:jsonrpc|method)"\s*:\s*' + _STRING + rb"\s*"
@@ -222,6 +224,7 @@ _ID_AT_END = re.compile(rb",\s*" + _ID + rb"(?:,\s*" + _SHORT_MEMBER + rb")*\}\s
 
 def peek_id(start: bytes, end: bytes) -> RequestId | None:
     """The id of a message that was too large to keep, from its first and last bytes."""
+    start, end = start[:EDGE_BYTES], end[-EDGE_BYTES:]
     found = _ID_AT_START.match(start.removeprefix(BYTE_ORDER_MARK)) or _ID_AT_END.search(end)
     try:
         return decode(found[1]) if found else None

@@ -7,10 +7,7 @@ from ..types import RequestId
 from .budget import Accumulator, Budget
 from .codec import BYTE_ORDER_MARK
 from .errors import INVALID_REQUEST, RpcError, over_limit
-from .jsonrpc import peek_id
-
-# Enough of a dropped line's two ends to hold its id.
-_EDGE_BYTES = 512
+from .jsonrpc import EDGE_BYTES, peek_id
 
 
 class DroppedLine(NamedTuple):
@@ -62,8 +59,8 @@ class LineSplitter:
         self._partial.clear()
 
     def _keep(self, piece: bytes) -> None:
-        self._start += piece[: _EDGE_BYTES - len(self._start)]
-        self._end = (self._end + piece[-_EDGE_BYTES:])[-_EDGE_BYTES:]
+        self._start += piece[: EDGE_BYTES - len(self._start)]
+        self._end = (self._end + piece[-EDGE_BYTES:])[-EDGE_BYTES:]
         if self._refusal:
             return
         if self._partial.size + len(piece) - self._end.endswith(b"\r") > self._max_bytes:

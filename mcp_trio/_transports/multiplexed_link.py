@@ -202,7 +202,7 @@ class MultiplexedLink:
                     raise DECODE_ERRORS[0]("it has no method, result or error")
             except DECODE_ERRORS as error:
                 cause = f"{quoted(frame)} is not JSON-RPC: {quoted(str(error))}"
-                self._fail(peek_id(frame[:512], frame[-512:]), cause)
+                self._fail(peek_id(frame, frame), cause)
                 continue
             if message.method is None:
                 self._answer(message, len(frame))

@@ -80,7 +80,7 @@ class Harness:
             raise trio.ClosedResourceError("a Harness works only inside its `async with` block")
         data, limit = _as_bytes(frame), self._limits.max_message_bytes
         if len(data) > limit:
-            self._peer.refuse(peek_id(data[:512], data[-512:]), message_too_large(limit))
+            self._peer.refuse(peek_id(data, data), message_too_large(limit))
         else:
             self._peer.receive(data)
 

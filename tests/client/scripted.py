@@ -169,12 +169,6 @@ def leaves_no_task():
     assert system_tasks() <= before
 
 
-async def eventually(condition):
-    with trio.fail_after(20):
-        while not condition():  # noqa: ASYNC110
-            await trio.sleep(0.005)
-
-
 class Names(trio.abc.HostnameResolver):
     """Resolves the names that it is given, and nothing else."""
 

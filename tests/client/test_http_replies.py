@@ -19,8 +19,8 @@ from mcp_trio import (
     connect,
     start_client,
 )
-from tests.client.scripted import EVENTS_HEAD, Names, eventually, leaves_no_task, serve_tcp
-from tests.serving import serving
+from tests.client.scripted import EVENTS_HEAD, Names, leaves_no_task, serve_tcp
+from tests.serving import eventually, serving
 
 JSON_HEAD = b"HTTP/1.1 200 OK\r\ncontent-type: application/json\r\n"
 SMALL = Limits(max_message_bytes=2000)

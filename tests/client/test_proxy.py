@@ -8,7 +8,7 @@ from mcp_trio import ConnectionLost, InvalidResponse, Proxy, RequestTimeout, con
 from mcp_trio._client.link import LinkOptions
 from mcp_trio._transports.dialer import Dialer
 from mcp_trio._transports.http.pool import fetch
-from tests.client.scripted import eventually
+from tests.serving import eventually
 
 URL = "http://api.example.test:8080/mcp"
 

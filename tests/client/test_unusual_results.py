@@ -147,21 +147,3 @@ async def test_a_schema_is_read_in_its_own_dialect_and_an_unknown_one_is_named(s
             await client.call_tool("old")
         with pytest.raises(InvalidResponse, match="urn:odd"):
             await client.call_tool("odd")
-
-
-EVERYTHING = {
-    "content": [],
-    "contents": [],
-    "messages": [],
-    "completion": {"values": []},
-    **tools_page(),
-}
-
-
-TASK = {
-    "taskId": "t",
-    "status": "working",
-    "createdAt": "2026-07-28T00:00:00Z",
-    "lastUpdatedAt": "2026-07-28T00:00:00Z",
-    "ttlMs": 1,
-}

@@ -167,7 +167,7 @@ class Exchange:
                 if sessions is None:
                     raise
             if sessions and (self.head.method != "POST" or is_handshake_era(request, headers)):
-                self._hold(sessions.serve(self, frame))
+                self._hold(sessions.serve(self, frame, request))
             else:
                 self._start(request or Request(frame))
         except Refusal as refused:

@@ -102,12 +102,12 @@ class HttpSessions:
         self._shares = Shares(engine.limits.max_sessions)
         engine.on_drain.add(self._drain)
 
-    def serve(self, exchange: Exchange, frame: bytes) -> Handle | None:
+    def serve(self, exchange: Exchange, frame: bytes, request: Request | None) -> Handle | None:
         """Answer a request of the handshake era. Raises `Refusal` or `RpcError`."""
         head = exchange.head
         version = head.headers.get("mcp-protocol-version")
         if head.method == "POST":
-            return self._post(exchange, frame)
+            return self._post(exchange, frame, request)
         if SESSION_HEADER not in head.headers or self._engine.core.stateless:
             raise refusal(405, f"{head.method} needs a session", ("allow", "POST"))
         _check_version(version)
@@ -118,10 +118,10 @@ class HttpSessions:
         exchange.respond(Response(200 if head.method == "DELETE" else 503))
         return None
 
-    def _post(self, exchange: Exchange, frame: bytes) -> Handle | None:
+    def _post(self, exchange: Exchange, frame: bytes, request: Request | None) -> Handle | None:
         exchange.may_go_unanswered = True
         try:
-            request = Request(frame)
+            request = request or Request(frame)
         except BadMessage as error:
             if SESSION_HEADER not in exchange.head.headers and not self._engine.core.stateless:
                 raise

@@ -113,7 +113,7 @@ class _ServerWire(Wire):
 
 def _answered_id(frame: bytes) -> RequestId | None:
     """The id of a response. A question to an older client has an id too, and answers nothing."""
-    return None if b'"method"' in frame[:64] else peek_id(frame[:512], b"")
+    return None if b'"method"' in frame[:64] else peek_id(frame, b"")
 
 
 def _check_upgrade(headers: dict[str, str]) -> str:
