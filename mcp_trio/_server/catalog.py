@@ -140,8 +140,9 @@ class Catalog(Generic[EntryT]):
             self._listing = None
         self._core.publish(self._changed)
         for includer, prefix in self._includers:
-            if includer.get(included_key := entry.included(self._core, prefix).key):
-                includer.remove(included_key)
+            included = includer.get(entry.included(self._core, prefix).key)
+            if included and included.handler is entry.handler:  # or else it has been replaced
+                includer.remove(included.key)
 
     def check_includable(self, other: Catalog[EntryT], prefix: str) -> None:
         for entry in other:

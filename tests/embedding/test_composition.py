@@ -125,3 +125,14 @@ async def test_meta_and_icons_are_listed():
     async with connect(server) as client:
         [tool], [page] = await client.list_tools(), await client.list_resources()
     assert (tool.meta, tool.icons, page.meta) == (ui, icons, {"ui": {"prefersBorder": True}})
+
+
+async def test_an_included_server_cannot_remove_the_tool_that_replaced_its_own():
+    root, part = Server("root"), Server("part")
+    part.add_tool(lambda: "part", name="who")
+    root.include(part)
+    root.remove_tool("who")
+    root.add_tool(lambda: "root", name="who")
+    part.remove_tool("who")
+    async with connect(root) as client:
+        assert text(await client.call_tool("who")) == "root"
