@@ -125,7 +125,13 @@ class Stream:
             self._pause = _FIRST_PAUSE_SECONDS
         await trio.sleep_until(self._opened_at + self._pause)
         self._pause = min(2 * self._pause, _MAX_PAUSE_SECONDS)
-        await self.open()
+        try:
+            await self.open()
+        except Interrupted:  # the server may need longer to come back
+            if self._pause == _MAX_PAUSE_SECONDS:
+                raise
+            self._opened_at = trio.current_time()
+            return
         self._missed += all_changed(self.granted)
         if self._ended:
             self._let_go()

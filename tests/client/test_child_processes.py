@@ -15,7 +15,9 @@ from mcp_trio import (
     RequestTimeout,
     connect,
 )
+from mcp_trio._nursery import open_nursery
 from tests.client.scripted import leaves_no_task
+from tests.serving import eventually
 
 CHILD = [sys.executable, "-S", Path(__file__).with_name("child.py")]
 HURRIED = Limits(shutdown_grace=0.2)
@@ -218,6 +220,22 @@ async def test_a_listen_stream_is_reopened_after_a_restart():
                 await ask(client, "run", code="sys.exit(2)")
             with pytest.raises(ConnectionLost, match="status 2"):
                 await anext(events)
+
+
+async def test_a_listen_stream_outlasts_a_restart_that_fails(tmp_path, caplog):
+    async def mend():
+        await eventually(lambda: "Cannot start" in caplog.text)
+        home.mkdir()
+
+    home = tmp_path / "home"
+    home.mkdir()
+    async with connect(Command(CHILD, cwd=home, max_restarts=9)) as client:
+        async with client.listen(resources=["notes://a"]) as events:
+            with pytest.raises(ConnectionLost):
+                await ask(client, "run", code="os.rmdir(os.getcwd()); sys.exit(1)")
+            async with open_nursery() as nursery:
+                nursery.start_soon(mend)
+                assert (await anext(events)).uri == "notes://a"
 
 
 async def test_a_grandchild_in_a_group_of_its_own_ends_after_the_child_has_died():
