@@ -15,8 +15,9 @@ from .._protocol.errors import INTERNAL_ERROR, RpcError
 from .rate_limits import Buckets, Charge, Shortfall
 
 if TYPE_CHECKING:
+    from .._protocol.jsonrpc import Request
     from ..types import Task
-    from .call import Answer, Call
+    from .call import Call, Encoded
     from .core import Core
     from .seam import Owner
     from .subscriptions import Change
@@ -67,8 +68,13 @@ class Backend:
         """Whether another worker made `id`, and is still there."""
         return False
 
-    async def relay(self, id: str, call: Call, unknown: RpcError) -> Answer | None:
-        """Have the worker that made `id` answer a call. If there is none, raise `unknown`."""
+    async def relay(
+        self, id: str, call: Call, unknown: RpcError, request: Request | None = None
+    ) -> Encoded:
+        """Have the worker that made `id` answer a call's request, or another from its caller.
+
+        If there is no such worker, raise `unknown`.
+        """
         raise unknown
 
     async def finish_relayed(self) -> None:

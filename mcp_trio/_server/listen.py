@@ -11,6 +11,7 @@ from .._protocol.capabilities import TASKS, require_capabilities
 from .._protocol.codec import encode
 from .._protocol.errors import over_limit
 from .._protocol.jsonrpc import encode_notification
+from .._protocol.limits import Limits
 from .._protocol.uri_template import normalize_uri
 from ..types import Result, SubscriptionFilter
 from .call import Call
@@ -30,8 +31,11 @@ async def listen(call: Call) -> Result:
     core, round = call.core, call.round
     id, engine = round.request.id, round.engine
     wanted = round.request.params_as(_Params).notifications
-    _check_limits(call, wanted)
-    granted = SubscriptionFilter() if core.stateless else _grant(call, wanted)
+    _check_filter(wanted, core.limits)
+    granted = SubscriptionFilter() if core.stateless else await _grant(call, wanted)
+    if core.subscriptions.count >= (limit := core.limits.max_subscriptions):
+        raise over_limit("Too many listen streams", "max_subscriptions", limit)
+    core.backend.check_listening()
     stamp = {meta.SUBSCRIPTION_ID: id}
     round.notify(
         encode_notification(methods.ACKNOWLEDGED, {"_meta": stamp, "notifications": granted})
@@ -44,8 +48,9 @@ async def listen(call: Call) -> Result:
     core.subscriptions.add(subscription)
     engine.on_drain.add(end)
     try:
-        for change in core.tasks.outcomes(granted.task_ids or ()):
-            subscription.deliver(change.topic, change.frame_before_id(), is_last=True)
+        for task_id in granted.task_ids or ():  # only now, so that no ending falls in between
+            if change := await core.tasks.ending(task_id, call):
+                subscription.deliver(change.topic, change.frame_before_id(), is_last=True)
         principal = round.peer.principal
         if principal is None or principal.expires_at is None:
             await subscription.run()
@@ -60,19 +65,15 @@ async def listen(call: Call) -> Result:
         core.subscriptions.remove(subscription)
 
 
-def _check_limits(call: Call, wanted: SubscriptionFilter) -> None:
-    limits = call.core.limits
-    if call.core.subscriptions.count >= limits.max_subscriptions:
-        raise over_limit("Too many listen streams", "max_subscriptions", limits.max_subscriptions)
+def _check_filter(wanted: SubscriptionFilter, limits: Limits) -> None:
     named = len(wanted.resource_subscriptions or ()) + len(wanted.task_ids or ())
     if named > (limit := limits.max_subscription_uris):
         raise over_limit("The filter names too much", "max_subscription_uris", limit)
     if len(encode(wanted)) > limits.max_filter_bytes:
         raise over_limit("The filter is too large", "max_filter_bytes", limits.max_filter_bytes)
-    call.core.backend.check_listening()
 
 
-def _grant(call: Call, wanted: SubscriptionFilter) -> SubscriptionFilter:
+async def _grant(call: Call, wanted: SubscriptionFilter) -> SubscriptionFilter:
     """The part of a filter that this server can honour."""
     core, round = call.core, call.round
     uris = wanted.resource_subscriptions if core.resources.offered else None
@@ -81,7 +82,8 @@ def _grant(call: Call, wanted: SubscriptionFilter) -> SubscriptionFilter:
             found[0].handler.check_scopes(round.peer)
     if wanted.task_ids:
         require_capabilities(TASKS, round.meta.capabilities)
-    tasks = [id for id in wanted.task_ids or () if core.tasks.may_listen(id, round.peer)]
+    named = dict.fromkeys(wanted.task_ids or ())
+    tasks = [id for id in named if await core.tasks.may_listen(id, call)]
     return SubscriptionFilter(
         tools_list_changed=(wanted.tools_list_changed and core.tools.offered) or None,
         prompts_list_changed=(wanted.prompts_list_changed and core.prompts.offered) or None,

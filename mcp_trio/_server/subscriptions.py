@@ -21,6 +21,7 @@ from .call import Round
 # Other tasks get a turn after this many streams have been written to.
 _STREAMS_PER_TURN = 256
 _AFTER_ID = b"}}}"
+_NO_TOPICS = frozenset[str]()
 
 
 class Change(NamedTuple):
@@ -45,11 +46,11 @@ class Change(NamedTuple):
 class Subscription:
     """One listen stream. It ends by itself once none of its topics can change again."""
 
-    __slots__ = ("_backlog", "_ending", "_error", "_live", "_over", "_round", "_wakeup", "topics")
+    __slots__ = ("_backlog", "_ending", "_error", "_final", "_over", "_round", "_wakeup", "topics")
 
     def __init__(self, round: Round, topics: set[str]) -> None:
         self.topics = topics
-        self._live = len(topics)
+        self._final = _NO_TOPICS  # those whose last change has been delivered
         self._ending = encode(round.request.id) + _AFTER_ID
         self._round = round
         self._backlog: dict[str, bytes] = {}
@@ -62,7 +63,7 @@ class Subscription:
         return principal is not None and scopes <= principal.scopes
 
     def deliver(self, topic: str, frame_start: bytes, is_last: bool) -> None:
-        if self._over:
+        if self._over or topic in self._final:
             return
         if self._backlog or self._round.backed_up:
             self._backlog[topic] = frame_start
@@ -72,8 +73,8 @@ class Subscription:
         else:
             self._round.notify(frame_start + self._ending)
         if is_last:
-            self._live -= 1
-            if not self._live:
+            self._final |= {topic}
+            if len(self._final) == len(self.topics):
                 self.end()
 
     def end(self, error: RpcError | None = None) -> None:

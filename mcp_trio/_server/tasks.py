@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any
 
@@ -61,9 +60,7 @@ class ServerTask:
         return replace(self._status, poll_interval_ms=interval)
 
     def as_change(self) -> Change:
-        params = decode(encode(self.status))
-        del params["resultType"]
-        return Change(task_topic(self.id, self.owner), TASK_UPDATED, params)
+        return _as_change(self.id, self.owner, encode(self.status))
 
     def show_questions(self, requests: dict[str, InputRequest]) -> None:
         if self.call and requests != (self._status.input_requests or {}):
@@ -154,8 +151,9 @@ class Tasks:
         round.finish(CreateTaskResult(**asdict(task.status)))
         return True
 
-    def may_listen(self, id: str, peer: Peer) -> bool:
-        return bool(self.find(id, peer)) or self._core.backend.is_remote(id)
+    async def may_listen(self, id: str, call: Call) -> bool:
+        """Whether the caller has such a task, on any worker. Too few scopes raise `RpcError`."""
+        return bool(self.find(id, call.round.peer) or await self._remote_status(id, call))
 
     def find(self, id: str | None, peer: Peer) -> ServerTask | None:
         """A peer's own task. Its token must still have the scopes that the tool needs."""
@@ -165,24 +163,41 @@ class Tasks:
         task.handler.check_scopes(peer)
         return task
 
-    def outcomes(self, ids: Iterable[str]) -> list[Change]:
-        """What a new listener has missed of those tasks that have already ended."""
-        tasks = map(self._tasks.get, dict.fromkeys(ids))
-        return [task.as_change() for task in tasks if task and not task.call]
+    async def ending(self, id: str, call: Call) -> Change | None:
+        """The last change of the caller's task, if it has ended. One that is gone raises."""
+        if task := self._tasks.get(id):
+            return None if task.call else task.as_change()
+        if not (status := await self._remote_status(id, call)):
+            raise _unknown(id)
+        return status if status.is_last else None
+
+    async def _remote_status(self, id: str, call: Call) -> Change | None:
+        """Ask the worker that has the task, which checks its owner and scopes."""
+        backend = self._core.backend
+        if not backend.is_remote(id):
+            return None
+        request = Request.build(0, "tasks/get", {"taskId": id})
+        try:
+            status = await backend.relay(id, call, _unknown(id), request)
+        except RpcError as error:
+            if error.code != INVALID_PARAMS:
+                raise
+            return None
+        return _as_change(id, call.round.peer.owner, status.json)
 
     async def serve(self, call: Call) -> Answer | None:
         """Answer `tasks/get`, `tasks/update` and `tasks/cancel`."""
         round, request = call.round, call.round.request
         require_capabilities(TASKS, round.meta.capabilities)
         if request.name and not self._core.backend.is_local(request.name):
-            return await self._core.backend.relay(request.name, call, _unknown(request))
+            return await self._core.backend.relay(request.name, call, _unknown(request.name))
         return self.answer(request, round.peer)
 
     def answer(self, request: Request, peer: Peer) -> Result:
         """Answer for one of this worker's tasks, whichever worker took the request."""
         task = self.find(request.name, peer)
         if task is None:
-            raise _unknown(request)
+            raise _unknown(request.name)
         if request.method == "tasks/get":
             if not task.call:
                 self._collected[task] = None
@@ -212,8 +227,13 @@ class Tasks:
             task.expiry.cancel()
 
 
-def _unknown(request: Request) -> RpcError:
-    return RpcError(INVALID_PARAMS, f"Unknown or expired task: {quoted(request.name)}")
+def _as_change(id: str, owner: Owner, status: bytes | Raw) -> Change:
+    params = {k: v for k, v in decode(status).items() if k not in ("resultType", "_meta")}
+    return Change(task_topic(id, owner), TASK_UPDATED, params)
+
+
+def _unknown(id: str | None) -> RpcError:
+    return RpcError(INVALID_PARAMS, f"Unknown or expired task: {quoted(id)}")
 
 
 def _timestamp() -> str:

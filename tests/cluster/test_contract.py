@@ -143,6 +143,26 @@ async def test_a_result_reaches_those_who_listen_and_poll(pair, size):
         assert (await far.task(task.id).result()).content[0].text == "x" * size
 
 
+async def test_a_listener_hears_of_a_task_that_has_already_ended(pair):
+    async with serving(*pair()) as (a, b), a.connect() as near, b.connect() as far:
+        task = await near.start_tool("job")
+        await task.result()
+        with trio.fail_after(5):
+            async with far.listen(tasks=[task.id]) as events:
+                assert [event.status async for event in events] == ["completed"]
+
+
+async def test_listening_to_a_task_needs_its_owner_and_its_tools_scopes(pair):
+    async with serving(*pair()) as (a, b), a.connect() as near:
+        task = await near.start_tool("secret_job", {"hold": True})
+        async with b.connect("ann-without-scope") as far:
+            with pytest.raises(RpcError, match="Insufficient scope"):
+                async with far.listen(tasks=[task.id]):
+                    pass
+        async with b.connect("bob") as far, far.listen(tasks=[task.id]) as events:
+            assert events.granted.task_ids is None
+
+
 async def test_fetched_results_make_room_for_new_tasks(pair):
     workers = pair(limits=Limits(max_tasks=4))
     async with serving(*workers) as (a, b), a.connect() as near, b.connect() as far:

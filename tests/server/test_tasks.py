@@ -1,7 +1,7 @@
 """The Tasks extension, from both sides."""
 
 import re
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 
 import pytest
 import trio
@@ -187,6 +187,20 @@ async def test_listening_to_a_task_needs_the_extension():
         with pytest.raises(RpcError, match="-32021"):
             async with client.listen(tasks=["any"]):
                 pass
+
+
+async def test_a_task_that_ends_during_a_long_broadcast_is_reported_once(monkeypatch):
+    monkeypatch.setattr("mcp_trio._server.subscriptions._STREAMS_PER_TURN", 1)
+    async with connect(make_server()) as client, AsyncExitStack() as streams:
+        tasks = [await client.start_tool("job", {"seconds": 3600}) for _ in range(3)]
+        crowded, first, second = tasks
+        for _ in range(50):
+            await streams.enter_async_context(client.listen(tasks=[crowded.id, first.id]))
+        await crowded.cancel()
+        await first.cancel()  # its change waits behind the one before
+        async with client.listen(tasks=[first.id, second.id]) as events:
+            await second.cancel()
+            assert [event.task_id async for event in events] == [first.id, second.id]
 
 
 async def test_kept_results_stay_within_the_servers_budget():

@@ -5,17 +5,19 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 
 import trio
+from msgspec import Raw
 
 from ..._nursery import call_soon, open_background, runs_here
+from ..._protocol.codec import encode
 from ..._protocol.errors import INTERNAL_ERROR, RpcError, insufficient_scope
-from ..._protocol.jsonrpc import decode_message
+from ..._protocol.jsonrpc import Request, decode_message
 from ...types import Result, Task
 from ..backend import Backend, new_worker_name, worker_of
-from ..call import Answer, Call, Encoded
+from ..call import Call, Encoded
 from ..core import Core
 from ..parked import resumes_parked_call
 from ..rate_limits import Charge, Shortfall
-from ..seam import Owner
+from ..seam import Owner, Peer
 from ..subscriptions import Change
 from . import checks
 from .address import Address
@@ -55,30 +57,30 @@ class RedisBackend(Backend):
     def is_remote(self, id: str) -> bool:
         return worker_of(id) in self._joined().roster
 
-    async def relay(self, id: str, call: Call, unknown: RpcError) -> Answer:
+    async def relay(
+        self, id: str, call: Call, unknown: RpcError, request: Request | None = None
+    ) -> Encoded:
         if not _ID.fullmatch(id):
             raise unknown
-        worker, request, peer = worker_of(id), call.round.request, call.round.peer
-        is_retry, wants_task = resumes_parked_call(request), request.method == "tasks/get"
+        worker, request, peer = worker_of(id), request or call.round.request, call.round.peer
+        is_retry = resumes_parked_call(request)
+        kind = Task if request.method == "tasks/get" else Result
         give_up_at = trio.current_time() + _ABSENCE_SECONDS
         while True:
             member = self._joined()
             if worker in member.roster:
                 try:
-                    if frame := await member.asking.ask(worker, call):
-                        return _answer_in(frame, Task if wants_task else Result)
+                    if frame := await member.asking.ask(worker, call, request):
+                        return _answer_in(frame, kind)
                 except NobodyThere:
                     pass  # the roster drops it once all that it sent has been read
                 else:
                     if is_retry:  # unlike a task method, it cannot be sent twice
                         self._joined()
                         raise RpcError(INTERNAL_ERROR, "The worker stopped before it answered")
-            if not is_retry:
-                kept = await member.link.fetch(member.backlog.key_of(id))
-                if isinstance(kept, Outcome) and kept.owner == peer.owner:
-                    if not kept.scopes <= (peer.principal.scopes if peer.principal else set()):
-                        raise insufficient_scope(kept.scopes)
-                    return Encoded(Task, kept.task) if wants_task else Result()
+            if not is_retry and (task := await _kept_task(member, id, peer)):
+                json = task if kind is Task else Raw(encode(member.core.signed(Result())))
+                return Encoded(kind, json)
             if trio.current_time() >= give_up_at:
                 message = f"The worker that had it has stopped. {unknown.message}"
                 raise RpcError(unknown.code, message, unknown.data)
@@ -117,6 +119,16 @@ class RedisBackend(Backend):
         if not (self._member and self._member.joined):
             raise Unavailable
         return self._member
+
+
+async def _kept_task(member: Member, id: str, peer: Peer) -> Raw | None:
+    """A peer's own finished task, from Redis. Its token must still have the tool's scopes."""
+    kept = await member.link.fetch(member.backlog.key_of(id))
+    if not isinstance(kept, Outcome) or kept.owner != peer.owner:
+        return None
+    if not kept.scopes <= (peer.principal.scopes if peer.principal else set()):
+        raise insufficient_scope(kept.scopes)
+    return kept.task
 
 
 def _answer_in(frame: bytes, kind: type[Result]) -> Encoded:

@@ -48,10 +48,10 @@ class Asking:
         self._numbers = itertools.count()
         self._waiting: dict[int, _Waiting] = {}
 
-    async def ask(self, worker: str, call: Call) -> bytes | None:
+    async def ask(self, worker: str, call: Call, request: Request) -> bytes | None:
         """The response, or `None` if the request was given up. Cancelling this cancels it there."""
         link, round, number = self._link, call.round, next(self._numbers)
-        frame, peer, headers = Raw(round.request.frame), round.peer, Context[Any](call).headers
+        frame, peer, headers = Raw(request.frame), round.peer, Context[Any](call).headers
         ask = Ask(link.worker, number, frame, peer.address, dict(headers), _plain(peer.principal))
         sender, replies = trio.open_memory_channel[Notify | Finish](math.inf)  # see the window
         self._waiting[number] = _Waiting(worker, sender)
