@@ -31,7 +31,7 @@ async def start_and_stop(url, **options):
 
 
 async def test_a_plain_call_sends_no_command(redis, monkeypatch):
-    monkeypatch.setattr(roster, "BEAT_SECONDS", 3600)
+    monkeypatch.setattr(roster, "HEARTBEAT_SECONDS", 3600)
     async with serving(Worker(redis.url)) as (worker,), worker.connect() as client:
         redis.cli("CONFIG", "RESETSTAT")
         await client.list_tools()
@@ -127,7 +127,7 @@ async def test_a_forged_principal_is_refused(redis, caplog):
     async with serving(Worker(redis.url)) as (worker,), worker.connect() as client:
         task = await client.start_tool("job", {"hold": True})
         frame = {"jsonrpc": "2.0", "id": 1, "method": "tasks/cancel", "params": {"taskId": task.id}}
-        ask = {"type": "ask", "worker": "0" * 12, "number": 0, "frame": frame, "address": None}
+        ask = {"type": "relayed", "worker": "0" * 12, "number": 0, "frame": frame, "address": None}
         ask |= {"headers": {}, "principal": {"subject": "ann"}}
         signed = f"{int(time.time()) + 60} {'0' * 64} {json.dumps(ask)}"
         channel = redis.cli("PUBSUB", "CHANNELS", "*:worker:*")
@@ -148,10 +148,10 @@ async def test_a_replica_with_other_keys_does_not_start(redis, keys):
 
 
 async def test_a_worker_that_has_long_been_silent_keeps_nobody_from_starting(redis, monkeypatch):
-    monkeypatch.setattr(roster, "BEAT_SECONDS", 3600)
+    monkeypatch.setattr(roster, "HEARTBEAT_SECONDS", 3600)
     monkeypatch.setattr(roster, "MESSAGE_SECONDS", 1)
     async with serving(Worker(redis.url)):
-        redis.cli("PERSIST", "mcp_trio:app:0:workers")  # as the beats of other workers would
+        redis.cli("PERSIST", "mcp_trio:app:0:workers")  # as the heartbeats of other workers would
         await trio.sleep(3.1)
         assert redis.cli("HLEN", "mcp_trio:app:0:workers") == "1"
         await start_and_stop(redis.url, state_keys=OTHER_KEY)

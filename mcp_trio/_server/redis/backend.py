@@ -21,10 +21,10 @@ from ..seam import Owner, Peer
 from ..subscriptions import Change
 from . import checks
 from .address import Address
-from .link import Unavailable
+from .client import Unavailable
 from .member import RECONNECT_SECONDS, Member
 from .records import Outcome
-from .relay import NobodyThere
+from .relay import Undelivered
 
 _ID = re.compile(r"[0-9a-f]{12}-[0-9a-f]{32}")
 # A worker that is missing may only be reconnecting, so it gets this long to turn up.
@@ -70,9 +70,9 @@ class RedisBackend(Backend):
             member = self._joined()
             if worker in member.roster:
                 try:
-                    if frame := await member.asking.ask(worker, call, request):
+                    if frame := await member.outbound.send(worker, call, request):
                         return _answer_in(frame, kind)
-                except NobodyThere:
+                except Undelivered:
                     pass  # the roster drops it once all that it sent has been read
                 else:
                     if is_retry:  # unlike a task method, it cannot be sent twice
@@ -88,7 +88,7 @@ class RedisBackend(Backend):
 
     async def finish_relayed(self) -> None:
         if self._member:
-            await self._member.answering.wait_until_idle()
+            await self._member.inbound.wait_until_idle()
 
     def publish(self, change: Change) -> None:
         if not (member := self._member):
@@ -110,10 +110,10 @@ class RedisBackend(Backend):
             self._member.backlog.forget_task(id)
 
     async def take(self, charges: Sequence[Charge]) -> Shortfall | None:
-        return await checks.take(self._joined().link, charges)
+        return await checks.take(self._joined().redis, charges)
 
     async def first_use(self, key: str, ttl: float) -> bool:
-        return await checks.first_use(self._joined().link, key, ttl)
+        return await checks.first_use(self._joined().redis, key, ttl)
 
     def _joined(self) -> Member:
         if not (self._member and self._member.joined):
@@ -123,7 +123,7 @@ class RedisBackend(Backend):
 
 async def _kept_task(member: Member, id: str, peer: Peer) -> Raw | None:
     """A peer's own finished task, from Redis. Its token must still have the tool's scopes."""
-    kept = await member.link.fetch(member.backlog.key_of(id))
+    kept = await member.redis.fetch(member.backlog.key_of(id))
     if not isinstance(kept, Outcome) or kept.owner != peer.owner:
         return None
     if not kept.scopes <= (peer.principal.scopes if peer.principal else set()):
@@ -143,6 +143,6 @@ async def _flush(member: Member) -> None:
         with trio.move_on_after(_FLUSH_SECONDS):
             await member.backlog.wait_until_empty()
             try:
-                await member.link.command(b"PING")  # answered after all that was posted
+                await member.redis.command(b"PING")  # answered after all that was posted
             except Unavailable:
                 pass

@@ -15,7 +15,7 @@ from ...types import Task
 from ..core import Core
 from ..seam import Owner
 from ..subscriptions import Change
-from .link import MAX_PUBLISHED_BYTES, Link, milliseconds
+from .client import MAX_PUBLISHED_BYTES, RedisClient, milliseconds
 from .records import Changed, Changes, Outcome
 
 _MAX_CHANGE_BYTES = 64 * MIB
@@ -30,20 +30,20 @@ class _Kept(NamedTuple):
 
 
 class Backlog:
-    def __init__(self, link: Link, core: Core) -> None:
-        self._link = link
+    def __init__(self, redis: RedisClient, core: Core) -> None:
+        self._redis = redis
         self._core = core
         self._changes: dict[str, Changed] = {}
         self._change_bytes = 0
         self._overflows = 0
         self._kept: dict[str, _Kept] = {}  # no more than the table of tasks has
         self._stored: set[str] = set()
-        self._stale: dict[str, None] = {}
+        self._to_store: dict[str, None] = {}
         self._wakeup = trio.Event()
         self._emptied = trio.lowlevel.ParkingLot()
 
     def key_of(self, task_id: str) -> str:
-        return f"{self._link.prefix}task:{task_id}"
+        return f"{self._redis.prefix}task:{task_id}"
 
     def add_change(self, change: Change) -> None:
         if self._change_bytes > _MAX_CHANGE_BYTES:
@@ -58,60 +58,60 @@ class Backlog:
     def keep_task(self, task: Task, owner: Owner, scopes: frozenset[str]) -> None:
         ttl = min(self._core.limits.task_result_ttl, 1e9)
         self._kept[task.task_id] = _Kept(task, owner, scopes, trio.current_time() + ttl)
-        self._stale[task.task_id] = None
+        self._to_store[task.task_id] = None
         self._wakeup.set()
 
     def forget_task(self, id: str) -> None:
         del self._kept[id]
         if id in self._stored:
-            self._stale[id] = None
+            self._to_store[id] = None
             self._wakeup.set()
         else:
-            self._stale.pop(id, None)
+            self._to_store.pop(id, None)
 
     async def wait_until_empty(self) -> None:
-        while self._stale or self._changes:
+        while self._to_store or self._changes:
             await self._emptied.park()
 
     async def keep_sending(self) -> None:
         """Run for as long as one connection lasts."""
-        self._stale.update(dict.fromkeys(self._kept))  # Redis may have come back empty
+        self._to_store.update(dict.fromkeys(self._kept))  # Redis may have come back empty
         while True:
             self._wakeup = trio.Event()
-            while self._stale or self._changes:
-                if self._stale:
-                    await self._store(next(iter(self._stale)))
+            while self._to_store or self._changes:
+                if self._to_store:
+                    await self._store(next(iter(self._to_store)))
                 if self._changes:
                     await self._publish_some()
             self._emptied.unpark_all()
             await self._wakeup.wait()
 
     async def _store(self, id: str) -> None:
-        link, key = self._link, self.key_of(id)
+        redis, key = self._redis, self.key_of(id)
         if kept := self._kept.get(id):
             self._stored.add(id)
             ttl = kept.until - trio.current_time()
             outcome = Outcome(kept.owner, Raw(encode(self._core.signed(kept.task))), kept.scopes)
-            record = link.signer.sign(outcome, key, ttl)
-            await link.command(b"SET", key, record, b"PX", milliseconds(ttl))
+            record = redis.signer.sign(outcome, key, ttl)
+            await redis.command(b"SET", key, record, b"PX", milliseconds(ttl))
         else:
-            await link.command(b"DEL", key)
+            await redis.command(b"DEL", key)
             self._stored.discard(id)
         if self._kept.get(id) is kept:
-            del self._stale[id]
+            del self._to_store[id]
 
     async def _publish_some(self) -> None:
-        link, overflows = self._link, self._overflows
+        redis, overflows = self._redis, self._overflows
         batch, size = [], 0
         for changed in self._changes.values():
             batch.append(changed)
             if (size := size + _size(changed)) > MAX_PUBLISHED_BYTES // 2:
                 break
         if overflows:
-            await link.send(link.everyone, Changes(link.worker, [], incomplete=True))
+            await redis.send(redis.everyone, Changes(redis.worker, [], incomplete=True))
             self._overflows -= overflows
         topics = [changed.topic for changed in batch]
-        await link.send(link.everyone, Changes(link.worker, batch), topics)
+        await redis.send(redis.everyone, Changes(redis.worker, batch), topics)
         for changed in batch:
             if self._changes.get(changed.topic) is changed:
                 del self._changes[changed.topic]

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from hashlib import sha256
 
 from ..rate_limits import Charge, Shortfall
-from .link import Link, milliseconds
+from .client import RedisClient, milliseconds
 from .records import VERSION
 
 # ARGV has the capacity and the rate of each bucket in KEYS. A bucket expires once it is full.
@@ -29,17 +29,17 @@ end
 """
 
 
-async def take(link: Link, charges: Sequence[Charge]) -> Shortfall | None:
-    keys = [_key(link, "bucket", f"{charge.kind} {charge.key}") for charge in charges]
+async def take(redis: RedisClient, charges: Sequence[Charge]) -> Shortfall | None:
+    keys = [_key(redis, "bucket", f"{charge.kind} {charge.key}") for charge in charges]
     terms = [term for _, _, limit in charges for term in (limit.capacity, limit.per_second)]
-    empty = await link.command(b"EVAL", _TAKE, len(keys), *keys, *terms)
+    empty = await redis.command(b"EVAL", _TAKE, len(keys), *keys, *terms)
     return Shortfall(charges[empty[0]].kind, float(empty[1])) if empty else None
 
 
-async def first_use(link: Link, name: str, ttl: float) -> bool:
-    key = _key(link, "used", name)
-    return bool(await link.command(b"SET", key, VERSION, b"NX", b"PX", milliseconds(ttl)))
+async def first_use(redis: RedisClient, name: str, ttl: float) -> bool:
+    key = _key(redis, "used", name)
+    return bool(await redis.command(b"SET", key, VERSION, b"NX", b"PX", milliseconds(ttl)))
 
 
-def _key(link: Link, kind: str, name: str) -> str:
-    return f"{link.prefix}{kind}:{sha256(ascii(name).encode()).hexdigest()[:32]}"
+def _key(redis: RedisClient, kind: str, name: str) -> str:
+    return f"{redis.prefix}{kind}:{sha256(ascii(name).encode()).hexdigest()[:32]}"

@@ -15,9 +15,9 @@ from ..subscriptions import Change
 from ..tasks import TASK_TOPIC_PREFIX
 from .address import Address
 from .backlog import Backlog
-from .link import Link, Unavailable, logger
-from .records import Ack, Ask, Beat, Cancel, Changes, Finish, Notify, Record
-from .relay import Answering, Asking
+from .client import RedisClient, Unavailable, logger
+from .records import Ack, Cancel, Changes, Finish, Heartbeat, Notify, Record, Relayed
+from .relay import Inbound, Outbound
 from .roster import Roster
 
 RECONNECT_SECONDS = 0.25
@@ -29,11 +29,11 @@ class Member:
         self.core = core
         self.token = trio.lowlevel.current_trio_token()
         self.joined = False
-        self.link = Link(address, core, worker)
-        self.roster = Roster(self.link, core.keys, self._on_gone)
-        self.backlog = Backlog(self.link, core)
-        self.asking = Asking(self.link)
-        self.answering = Answering(self.link, Engine(core.lifetime))
+        self.redis = RedisClient(address, core, worker)
+        self.roster = Roster(self.redis, core.keys, self._on_gone)
+        self.backlog = Backlog(self.redis, core)
+        self.outbound = Outbound(self.redis)
+        self.inbound = Inbound(self.redis, Engine(core.lifetime))
         self._address = address
 
     async def run(self, task_status: trio.TaskStatus[None]) -> None:
@@ -41,9 +41,9 @@ class Member:
         first = True
         while True:
             try:
-                async with self.link.connected() as nursery:
+                async with self.redis.connected() as nursery:
                     await self.roster.join(strict=first)
-                    nursery.start_soon(self.link.listen, self._hear)
+                    nursery.start_soon(self.redis.listen, self._hear)
                     nursery.start_soon(self.backlog.keep_sending)
                     self.joined = True
                     if first:
@@ -51,7 +51,7 @@ class Member:
                         task_status.started()
                     else:
                         logger.warning("%s is back", self._address)
-                    await self.roster.keep_beating()
+                    await self.roster.send_heartbeats()
             except Exception as failure:
                 if first:
                     kind = ValueError if isinstance(failure, ValueError) else ConnectionError
@@ -62,12 +62,12 @@ class Member:
 
     def _hear(self, message: Record) -> None:
         if isinstance(message, Notify | Finish):
-            self.asking.hear(message)
-        elif isinstance(message, Ask | Ack | Cancel):
-            self.answering.hear(message)
-        elif isinstance(message, Beat):
+            self.outbound.hear(message)
+        elif isinstance(message, Relayed | Ack | Cancel):
+            self.inbound.hear(message)
+        elif isinstance(message, Heartbeat):
             self.roster.hear(message)
-        elif isinstance(message, Changes) and message.worker != self.link.worker:
+        elif isinstance(message, Changes) and message.worker != self.redis.worker:
             subscriptions = self.core.subscriptions
             if message.incomplete:
                 subscriptions.end_all(RpcError(INTERNAL_ERROR, "A worker has dropped some events"))
@@ -77,16 +77,16 @@ class Member:
                     subscriptions.publish(Change(changed.topic, changed.method, params))
 
     def _on_gone(self, worker: str) -> None:
-        self.asking.give_up(worker)
-        self.answering.give_up(worker)
+        self.outbound.give_up(worker)
+        self.inbound.give_up(worker)
         error = RpcError(INTERNAL_ERROR, "The worker that had a task of this stream has stopped")
         self.core.subscriptions.end_all(error, f"{TASK_TOPIC_PREFIX}{worker}-")
 
     def _on_lost(self, failure: Exception) -> None:
         logger.error("Lost %s: %s", self._address, _cause(failure))
         self.joined = False
-        self.asking.give_up()
-        self.answering.give_up()
+        self.outbound.give_up()
+        self.inbound.give_up()
         self.core.subscriptions.end_all(Unavailable("events may have been missed"))
 
 

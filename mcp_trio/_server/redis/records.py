@@ -24,7 +24,7 @@ class _Record(Struct, tag=str.lower, omit_defaults=True):
     pass
 
 
-class Beat(_Record):
+class Heartbeat(_Record):
     """A worker is alive. If `connection` has changed, it may have missed messages."""
 
     worker: str
@@ -44,14 +44,14 @@ class Changes(_Record):
     incomplete: bool = False
 
 
-class Parcel(_Record):
+class Pointer(_Record):
     """Stands for a large message, which is at `key`. One with `topics` is for their listeners."""
 
     key: str
     topics: list[str] | None = None
 
 
-class Ask(_Record):
+class Relayed(_Record):
     """A request for the worker that has its task or parked call. `worker` wants the reply."""
 
     worker: str
@@ -81,7 +81,7 @@ class Notify(_Record):
 
 
 class Finish(_Record):
-    """The response to an `Ask`. There is no frame if the worker gave the request up."""
+    """The response to a `Relayed` request. There is no frame if the worker gave the request up."""
 
     number: int
     frame: Raw = Raw()
@@ -96,7 +96,9 @@ class Outcome(_Record):
     """Those of its tool, which every request for it needs."""
 
 
-Record: TypeAlias = Beat | Changes | Parcel | Ask | Ack | Cancel | Notify | Finish | Outcome
+Record: TypeAlias = (
+    Heartbeat | Changes | Pointer | Relayed | Ack | Cancel | Notify | Finish | Outcome
+)
 
 _decode = msgspec.json.Decoder(Record).decode
 

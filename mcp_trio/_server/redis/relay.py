@@ -13,8 +13,7 @@ from typing import Any, NamedTuple
 import trio
 from msgspec import Raw
 
-from ..._protocol.codec import decode
-from ..._protocol.encoding import to_json
+from ..._protocol.encoding import to_plain
 from ..._protocol.errors import RpcError
 from ..._protocol.jsonrpc import Request, encode_error, encode_result
 from ..._protocol.limits import KIB
@@ -25,13 +24,13 @@ from ..engine import Engine
 from ..failures import as_rpc_error
 from ..parked import resumes_parked_call
 from ..seam import Handle, Peer
-from .link import Link
-from .records import Ack, Ask, Cancel, Finish, Notify
+from .client import RedisClient
+from .records import Ack, Cancel, Finish, Notify, Relayed
 
 _WINDOW_BYTES = 64 * KIB
 
 
-class NobodyThere(Exception):
+class Undelivered(Exception):
     """The request reached no worker."""
 
 
@@ -40,25 +39,26 @@ class _Waiting(NamedTuple):
     replies: trio.MemorySendChannel[Notify | Finish]
 
 
-class Asking:
+class Outbound:
     """The requests that this worker has passed to others."""
 
-    def __init__(self, link: Link) -> None:
-        self._link = link
+    def __init__(self, redis: RedisClient) -> None:
+        self._redis = redis
         self._numbers = itertools.count()
         self._waiting: dict[int, _Waiting] = {}
 
-    async def ask(self, worker: str, call: Call, request: Request) -> bytes | None:
+    async def send(self, worker: str, call: Call, request: Request) -> bytes | None:
         """The response, or `None` if the request was given up. Cancelling this cancels it there."""
-        link, round, number = self._link, call.round, next(self._numbers)
-        frame, peer, headers = Raw(request.frame), round.peer, Context[Any](call).headers
-        ask = Ask(link.worker, number, frame, peer.address, dict(headers), _plain(peer.principal))
+        redis, round, number = self._redis, call.round, next(self._numbers)
+        address, principal = round.peer.address, _plain(round.peer.principal)
+        headers = dict(Context[Any](call).headers)  # without credentials
+        relayed = Relayed(redis.worker, number, Raw(request.frame), address, headers, principal)
         sender, replies = trio.open_memory_channel[Notify | Finish](math.inf)  # see the window
         self._waiting[number] = _Waiting(worker, sender)
         reply, taken = None, 0
         try:
-            if not await link.send(link.channel_of(worker), ask):
-                raise NobodyThere
+            if not await redis.send(redis.channel_of(worker), relayed):
+                raise Undelivered
             async for reply in replies:
                 if isinstance(reply, Finish):
                     return bytes(reply.frame) or None
@@ -66,13 +66,13 @@ class Asking:
                 await round.drained()
                 taken += len(reply.frame)
                 if taken >= _WINDOW_BYTES // 2:
-                    link.post(worker, Ack(link.worker, number, taken))
+                    redis.post(worker, Ack(redis.worker, number, taken))
                     taken = 0
             return None
         finally:
             self._waiting.pop(number, None)
             if not isinstance(reply, Finish):
-                link.post(worker, Cancel(link.worker, number))
+                redis.post(worker, Cancel(redis.worker, number))
 
     def hear(self, reply: Notify | Finish) -> None:
         if waiting := self._waiting.get(reply.number):
@@ -85,17 +85,17 @@ class Asking:
                 self._waiting.pop(number).replies.close()
 
 
-class Answering:
+class Inbound:
     """The requests that other workers have passed to this one."""
 
-    def __init__(self, link: Link, engine: Engine) -> None:
-        self.link = link
+    def __init__(self, redis: RedisClient, engine: Engine) -> None:
+        self.redis = redis
         self._engine = engine
         self._open: dict[tuple[str, int], _RemoteReply] = {}
         self._emptied = trio.lowlevel.ParkingLot()
 
-    def hear(self, message: Ask | Ack | Cancel) -> None:
-        if isinstance(message, Ask):
+    def hear(self, message: Relayed | Ack | Cancel) -> None:
+        if isinstance(message, Relayed):
             self._start(message)
         elif reply := self._open.get((message.worker, message.number)):
             if isinstance(message, Ack):
@@ -105,8 +105,8 @@ class Answering:
 
     def give_up(self, worker: str | None = None) -> None:
         """Cancel the requests of one worker, or of all: their clients have gone with them."""
-        for (asker, _), reply in list(self._open.items()):
-            if worker in (None, asker):
+        for (sender, _), reply in list(self._open.items()):
+            if worker in (None, sender):
                 reply.cancel()
 
     async def wait_until_idle(self) -> None:
@@ -115,14 +115,18 @@ class Answering:
 
     def close(self, key: tuple[str, int], frame: bytes | None) -> None:
         if self._open.pop(key, None):
-            self.link.post(key[0], Finish(key[1], Raw(frame or b"")))
+            self.redis.post(key[0], Finish(key[1], Raw(frame or b"")))
         if not self._open:
             self._emptied.unpark_all()
 
-    def _start(self, ask: Ask) -> None:
-        key = (ask.worker, ask.number)
-        request = Request(bytes(ask.frame))
-        peer = Peer(ask.address, ask.headers, Principal(**ask.principal) if ask.principal else None)
+    def _start(self, relayed: Relayed) -> None:
+        key = (relayed.worker, relayed.number)
+        request = Request(bytes(relayed.frame))
+        peer = Peer(
+            relayed.address,
+            relayed.headers,
+            Principal(**relayed.principal) if relayed.principal else None,
+        )
         reply = self._open[key] = _RemoteReply(self, key)
         if not self._engine.lifetime.open:
             reply.finish(None)
@@ -144,7 +148,7 @@ class Answering:
 
 
 class _RemoteReply:
-    def __init__(self, table: Answering, key: tuple[str, int]) -> None:
+    def __init__(self, table: Inbound, key: tuple[str, int]) -> None:
         self.handle: Handle | None = None
         self._table = table
         self._key = key
@@ -162,7 +166,7 @@ class _RemoteReply:
     def notify(self, frame: bytes) -> None:
         worker, number = self._key
         self._unacknowledged += len(frame)
-        self._table.link.post(worker, Notify(number, Raw(frame)))
+        self._table.redis.post(worker, Notify(number, Raw(frame)))
 
     def finish(self, frame: bytes | None, error: RpcError | None = None) -> None:
         self._table.close(self._key, frame)
@@ -182,5 +186,5 @@ def _plain(principal: Principal | None) -> dict[str, Any] | None:
     if principal is None:
         return None
     members = {field.name: getattr(principal, field.name) for field in fields(principal)}
-    plain: dict[str, Any] = decode(to_json({**members, "claims": dict(principal.claims)}))
+    plain: dict[str, Any] = to_plain({**members, "claims": dict(principal.claims)})
     return plain

@@ -2,7 +2,7 @@
 
 The two are made and lost together, and never replaced in silence, so while `connected` lasts no
 message has been missed. Commands go out in the order in which they were queued. None has a timeout
-of its own: the roster's beat ends a link that has stopped answering.
+of its own: the roster's heartbeat ends both connections if Redis stops answering.
 """
 
 import logging
@@ -21,7 +21,7 @@ from ..._protocol.errors import INTERNAL_ERROR, RpcError
 from ..._protocol.limits import KIB
 from ..core import Core
 from .address import Address
-from .records import BadRecord, Parcel, Record, Signer
+from .records import BadRecord, Pointer, Record, Signer
 
 logger = logging.getLogger("mcp_trio.backend")
 
@@ -41,7 +41,7 @@ class Unavailable(RpcError):
         super().__init__(INTERNAL_ERROR, message, {"reason": "backend_unavailable"})
 
 
-class Link:
+class RedisClient:
     def __init__(self, address: Address, core: Core, worker: str) -> None:
         self.worker = worker
         self.signer = Signer(core.keys)
@@ -84,7 +84,7 @@ class Link:
         return bool(await _reply_to(self._publish(channel, message, topics)))
 
     def post(self, worker: str, message: Record) -> None:
-        """Send without waiting. If the link is lost, the other worker learns that by itself."""
+        """Send without waiting. If Redis is lost, the other worker learns that by itself."""
         try:
             self._publish(self.channel_of(worker), message, None)
         except Unavailable:
@@ -98,27 +98,27 @@ class Link:
                     continue
                 _, channel, data = cast(list[bytes], push)
                 message = self._read(data, channel.decode())
-                if isinstance(message, Parcel):
+                if isinstance(message, Pointer):
                     message = await self._collect(message)
                 if message:
                     handle(message)
 
-    async def _collect(self, parcel: Parcel) -> Record | None:
-        if parcel.topics and not any(map(self._core.subscriptions.has_listeners, parcel.topics)):
+    async def _collect(self, pointer: Pointer) -> Record | None:
+        if pointer.topics and not any(map(self._core.subscriptions.has_listeners, pointer.topics)):
             return None
-        if message := await self.fetch(parcel.key, b"GET" if parcel.topics else b"GETDEL"):
+        if message := await self.fetch(pointer.key, b"GET" if pointer.topics else b"GETDEL"):
             return message
         raise ConnectionError("a large message was lost")
 
     def _publish(self, channel: str, message: Record, topics: list[str] | None) -> Awaitable[Any]:
         data = self.signer.sign(message, channel, MESSAGE_SECONDS)
         if len(data) > MAX_PUBLISHED_BYTES:
-            key = f"{self.prefix}parcel:{os.urandom(16).hex()}"
+            key = f"{self.prefix}message:{os.urandom(16).hex()}"
             data = self.signer.sign(message, key, MESSAGE_SECONDS)
             stored = self._queue(b"SET", key, data, b"PX", milliseconds(2 * PATIENCE_SECONDS))
             self._core.budget.used += len(data)
             self._nursery.start_soon(self._hold_until, stored, len(data))
-            data = self.signer.sign(Parcel(key, topics), channel, MESSAGE_SECONDS)
+            data = self.signer.sign(Pointer(key, topics), channel, MESSAGE_SECONDS)
         return self._queue(b"PUBLISH", channel, data)
 
     async def _hold_until(self, stored: Awaitable[Any], size: int) -> None:
