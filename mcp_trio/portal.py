@@ -9,7 +9,7 @@ from ._portal.blocking import (
     connect_blocking,
     serve_blocking,
 )
-from ._portal.remote import Serving
+from ._portal.serving import Serving
 
 __all__ = [
     "BlockingClient",

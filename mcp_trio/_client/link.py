@@ -64,6 +64,10 @@ class Interrupted(ConnectionLost):
     """The connection ended, but the link will make a new one for the next request."""
 
 
+def client_closed(http_status: int | None = None) -> ConnectionLost:
+    return ConnectionLost("The client is closed", http_status=http_status)
+
+
 class Exchange(Protocol):
     """The messages that answer one request."""
 
@@ -145,4 +149,5 @@ class LinkOptions:
 class Connector(Protocol):
     """The client's side of a transport. `Command` is one. Give yours to `connect`."""
 
-    def open_link(self, options: LinkOptions) -> AbstractAsyncContextManager[Link]: ...
+    def open_link(self, options: LinkOptions) -> AbstractAsyncContextManager[Link]:
+        """A link for the length of a block. Leaving it, in any way, must close all it opened."""

@@ -18,7 +18,6 @@ from .._protocol.errors import (
     MISSING_CAPABILITY,
     OLD_RESOURCE_NOT_FOUND,
     UNSUPPORTED_VERSION,
-    ConnectionLost,
     InvalidResponse,
     RequestTimeout,
     ResourceNotFound,
@@ -39,6 +38,7 @@ from .link import (
     Link,
     LinkOptions,
     Outgoing,
+    client_closed,
 )
 
 logger = logging.getLogger("mcp_trio.client")
@@ -125,7 +125,7 @@ class Requester:
         """Enter a scope in which closing the client raises `ConnectionLost`."""
         scope = scope or trio.CancelScope()
         if self._closed:
-            raise _closed()
+            raise client_closed()
         self._waits.add(scope)
         try:
             with scope:
@@ -133,7 +133,7 @@ class Requester:
         finally:
             self._waits.discard(scope)
         if scope.cancelled_caught and self._closed:
-            raise _closed()
+            raise client_closed()
 
     def abandon(self, request_state: str | None) -> None:
         """The questions that came with this state will not be answered."""
@@ -163,7 +163,7 @@ class Requester:
         self, method: str, params: JsonObject, options: CallOptions, timer: trio.CancelScope
     ) -> Outgoing:
         if self._closed:
-            raise _closed()
+            raise client_closed()
         id, request_meta = next(self._ids), self._identity
         headers: Mapping[str, str] = {}
         diagnostics = None
@@ -227,7 +227,7 @@ class Requester:
                 exchange.close()
         status = request.diagnostics.http_status
         if self._closed:
-            raise _closed(status)
+            raise client_closed(status)
         raise RequestTimeout(f"{method} got no answer in {timeout:g} s", http_status=status)
 
     async def _call_back(self, notification: Message, options: CallOptions) -> None:
@@ -271,10 +271,6 @@ def offers_our_version(error: RpcError) -> bool:
         and isinstance(supported, list)
         and PROTOCOL_VERSION in supported
     )
-
-
-def _closed(http_status: int | None = None) -> ConnectionLost:
-    return ConnectionLost("The client is closed", http_status=http_status)
 
 
 def _rpc_error(sent: ErrorObject, request: Outgoing) -> RpcError:

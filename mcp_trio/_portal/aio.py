@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from contextvars import ContextVar
 from functools import partial
-from typing import Any, ParamSpec, Self, TypeVar, Unpack
+from typing import Any, ClassVar, ParamSpec, Self, TypeVar, Unpack
 
 import anyio
 import trio
@@ -19,8 +19,9 @@ from .._nursery import call_soon
 from .._server.server import Server
 from .._transports.table import Servable, Target
 from ..types import Event
-from .errands import Errand, Portal, Visit, Work, lend, open_portal, with_callbacks_sent_home
-from .remote import Crossing, Remote, RemoteEvents, Serving, open_serving
+from .jobs import Handoff, Job, Portal, Work, hold_open, open_portal, with_callbacks_in_caller
+from .serving import Serving, open_serving
+from .stand_ins import Caller, EventsStandIn, StandIn
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -28,7 +29,7 @@ T = TypeVar("T")
 _loop: ContextVar[asyncio.AbstractEventLoop] = ContextVar("mcp_trio asyncio loop")
 
 
-class _Lookalike(Remote):
+class _AsyncStandIn(StandIn):
     """Its methods have the target's own signatures, so `isinstance` may take it for one."""
 
     @property  # type: ignore[misc]
@@ -36,100 +37,97 @@ class _Lookalike(Remote):
         return type(self._target)
 
 
-class _AsyncEvents(RemoteEvents, _Lookalike):
+class _AsyncEvents(EventsStandIn, _AsyncStandIn):
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> Event:
-        if not await self._crossing.call(self._fetch):
+        if not await self._caller.call(self._fetch):
             raise StopAsyncIteration
         return self._kept.popleft()
 
 
-_STAND_INS: dict[type, type[Remote]] = {
-    Client: _Lookalike,
-    Events: _AsyncEvents,
-    Serving: _Lookalike,
-    TaskHandle: _Lookalike,
-}
-
-
 class _Wait:
-    """The asyncio side of one errand. Leaving early cancels the errand, and waits for its end."""
+    """The asyncio side of one job. Leaving early cancels the job, and waits for its end."""
 
     def __init__(self, portal: Portal, work: Work) -> None:
         self._loop = asyncio.get_running_loop()
-        self._inbox: asyncio.Queue[Visit | None] = asyncio.Queue()
+        self._inbox: asyncio.Queue[Handoff | None] = asyncio.Queue()
         self._callback: anyio.CancelScope | None = None
         self._over = False
-        self.errand = Errand(portal, partial(self._run, work), self._post)
+        self.job = Job(portal, partial(self._run, work), self._post)
 
     async def __aenter__(self) -> Self:
-        self.errand.start()
+        self.job.start()
         return self
 
     async def __aexit__(self, *exception: object) -> None:
         if not self._over:
-            self.errand.cancel()
+            self.job.cancel()
             with anyio.CancelScope(shield=True):  # Trio's own clean-up has deadlines
-                while await self.next_visit():
+                while await self.next_handoff():
                     pass
 
-    async def next_visit(self) -> Visit | None:
+    async def next_handoff(self) -> Handoff | None:
         return None if self._over else await self._inbox.get()
 
-    async def run_callback(self, visit: Visit) -> None:
-        """It is cancelled if the errand ends first, as it does on a timeout."""
+    async def run_callback(self, handoff: Handoff) -> None:
+        """It is cancelled if the job ends first, as it does on a timeout."""
         try:
             with anyio.CancelScope() as self._callback:
                 if not self._over:
-                    visit.reply(await invoke(visit.subject, *visit.arguments))
+                    handoff.reply(await invoke(handoff.value, *handoff.arguments))
         except Exception as error:
-            visit.reply(error=error)
+            handoff.reply(error=error)
 
     async def _run(self, work: Work) -> Any:
         _loop.set(self._loop)
         return await work()
 
-    def _post(self, visit: Visit | None) -> None:
+    def _post(self, handoff: Handoff | None) -> None:
         try:
-            self._loop.call_soon_threadsafe(self._receive, visit)
+            self._loop.call_soon_threadsafe(self._receive, handoff)
         except RuntimeError:
             pass  # the loop has closed, so nobody is waiting
 
-    def _receive(self, visit: Visit | None) -> None:
-        self._inbox.put_nowait(visit)
-        if visit is None:
+    def _receive(self, handoff: Handoff | None) -> None:
+        self._inbox.put_nowait(handoff)
+        if handoff is None:
             self._over = True
             if self._callback:
                 self._callback.cancel()
 
 
-class _Crossing(Crossing):
-    stand_ins = _STAND_INS
+class _AsyncioCaller(Caller):
+    stand_ins: ClassVar = {
+        Client: _AsyncStandIn,
+        Events: _AsyncEvents,
+        Serving: _AsyncStandIn,
+        TaskHandle: _AsyncStandIn,
+    }
 
     async def call(self, work: Work) -> Any:
         async with _Wait(self._portal, work) as wait:
-            while visit := await wait.next_visit():
-                await wait.run_callback(visit)
-        return self.stand_in(wait.errand.outcome.result())
+            while handoff := await wait.next_handoff():
+                await wait.run_callback(handoff)
+        return self.stand_in(wait.job.outcome.result())
 
     @asynccontextmanager
     async def hold(self, manager: AbstractAsyncContextManager[Any]) -> AsyncIterator[Any]:
-        async with _Wait(self._portal, partial(lend, manager, call_asyncio)) as wait:
-            if visit := await wait.next_visit():
+        async with _Wait(self._portal, partial(hold_open, manager, call_asyncio)) as wait:
+            if handoff := await wait.next_handoff():
                 try:
-                    yield self.stand_in(visit.subject)
+                    yield self.stand_in(handoff.value)
                 except Exception:
-                    await _give_back(visit, wait)
+                    await _release(handoff, wait)
                     raise
-                await _give_back(visit, wait)
-        wait.errand.outcome.result()
+                await _release(handoff, wait)
+        wait.job.outcome.result()
 
 
-async def _give_back(visit: Visit, wait: _Wait) -> None:
-    visit.reply()
-    await wait.next_visit()
+async def _release(handoff: Handoff, wait: _Wait) -> None:
+    handoff.reply()
+    await wait.next_handoff()
 
 
 @asynccontextmanager
@@ -140,9 +138,9 @@ async def connect(
 
     Cancelling a call cancels it on the server. Cancelling the block closes the client.
     """
-    manager = connecting.connect(target, **with_callbacks_sent_home({**options}))
+    manager = connecting.connect(target, **with_callbacks_in_caller({**options}))
     with open_portal() as portal:
-        async with _Crossing(portal).hold(manager) as client:
+        async with _AsyncioCaller(portal).hold(manager) as client:
             yield client
 
 
@@ -153,7 +151,7 @@ async def serve(server: Server, *endpoints: Servable) -> AsyncIterator[Serving]:
     Handlers run on Trio, and reach the program's own coroutines with `call_asyncio`.
     """
     with open_portal() as portal:
-        async with _Crossing(portal).hold(open_serving(server, endpoints)) as serving:
+        async with _AsyncioCaller(portal).hold(open_serving(server, endpoints)) as serving:
             yield serving
 
 

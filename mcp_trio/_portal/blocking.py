@@ -5,7 +5,17 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, contextmanager
 from functools import partial
 from queue import SimpleQueue
-from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar, Unpack, final
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    ClassVar,
+    Concatenate,
+    ParamSpec,
+    Self,
+    TypeVar,
+    Unpack,
+    final,
+)
 
 import trio
 
@@ -18,8 +28,9 @@ from .._client.tasks import TaskHandle
 from .._server.running import Statistics
 from .._server.server import Server
 from .._transports.table import Servable, Target
-from .errands import Errand, Visit, Work, lend, open_portal, with_callbacks_sent_home
-from .remote import Crossing, Remote, RemoteEvents, Serving, open_serving
+from .jobs import Handoff, Job, Work, hold_open, open_portal, with_callbacks_in_caller
+from .serving import Serving, open_serving
+from .stand_ins import Caller, EventsStandIn, StandIn
 
 if TYPE_CHECKING:  # each method's type is derived from the async one's
     P = ParamSpec("P")
@@ -33,7 +44,7 @@ if TYPE_CHECKING:  # each method's type is derived from the async one's
 
 
 @final
-class BlockingEvents(RemoteEvents):
+class BlockingEvents(EventsStandIn):
     """The `Events` of a listen stream, for a plain `for` loop."""
 
     granted: types.SubscriptionFilter
@@ -42,13 +53,13 @@ class BlockingEvents(RemoteEvents):
         return self
 
     def __next__(self) -> types.Event:
-        if not self._crossing.call(self._fetch):
+        if not self._caller.call(self._fetch):
             raise StopIteration
         return self._kept.popleft()
 
 
 @final
-class BlockingTask(Remote):
+class BlockingTask(StandIn):
     """A `TaskHandle` whose methods block."""
 
     id: str
@@ -60,7 +71,7 @@ class BlockingTask(Remote):
 
 
 @final
-class BlockingServing(Remote):
+class BlockingServing(StandIn):
     """A `Serving` whose `wait` blocks."""
 
     urls: list[str]
@@ -79,7 +90,7 @@ if TYPE_CHECKING:
 
 
 @final
-class BlockingClient(Remote):
+class BlockingClient(StandIn):
     """A `Client` whose methods block. Any thread may use it."""
 
     if TYPE_CHECKING:
@@ -102,57 +113,54 @@ class BlockingClient(Remote):
         ) -> PageT: ...
 
 
-_STAND_INS: dict[type, type[Remote]] = {
-    Client: BlockingClient,
-    Events: BlockingEvents,
-    Serving: BlockingServing,
-    TaskHandle: BlockingTask,
-}
-
-
-class _Crossing(Crossing):
-    stand_ins = _STAND_INS
+class _BlockingCaller(Caller):
+    stand_ins: ClassVar = {
+        Client: BlockingClient,
+        Events: BlockingEvents,
+        Serving: BlockingServing,
+        TaskHandle: BlockingTask,
+    }
 
     def call(self, work: Work) -> Any:
-        with self._errand(work) as (errand, inbox):
-            while visit := inbox.get():
-                _run_callback(visit)
-        return self.stand_in(errand.outcome.result())
+        with self._job(work) as (job, inbox):
+            while handoff := inbox.get():
+                _run_callback(handoff)
+        return self.stand_in(job.outcome.result())
 
     @contextmanager
     def hold(self, manager: AbstractAsyncContextManager[Any]) -> Iterator[Any]:
         in_thread = partial(trio.to_thread.run_sync, abandon_on_cancel=True)
-        with self._errand(partial(lend, manager, in_thread)) as (errand, inbox):
-            if visit := inbox.get():
+        with self._job(partial(hold_open, manager, in_thread)) as (job, inbox):
+            if handoff := inbox.get():
                 try:
-                    yield self.stand_in(visit.subject)
+                    yield self.stand_in(handoff.value)
                 finally:
-                    visit.reply()
+                    handoff.reply()
                     inbox.get()
-        errand.outcome.result()
+        job.outcome.result()
 
     @contextmanager
-    def _errand(self, work: Work) -> Iterator[tuple[Errand, SimpleQueue[Visit | None]]]:
-        inbox: SimpleQueue[Visit | None] = SimpleQueue()
-        errand = Errand(self._portal, work, inbox.put)
+    def _job(self, work: Work) -> Iterator[tuple[Job, SimpleQueue[Handoff | None]]]:
+        inbox: SimpleQueue[Handoff | None] = SimpleQueue()
+        job = Job(self._portal, work, inbox.put)
         try:
-            errand.start()
-            yield errand, inbox
+            job.start()
+            yield job, inbox
         finally:
-            if not errand.outcome.done():
-                errand.cancel()
-                errand.outcome.exception()
+            if not job.outcome.done():
+                job.cancel()
+                job.outcome.exception()
 
 
-def _run_callback(visit: Visit) -> None:
+def _run_callback(handoff: Handoff) -> None:
     try:
-        if inspect.iscoroutinefunction(visit.subject):
-            raise TypeError(f"{visit.subject!r} is async, and a blocking program cannot await it")
-        value = visit.subject(*visit.arguments)
+        if inspect.iscoroutinefunction(handoff.value):
+            raise TypeError(f"{handoff.value!r} is async, and a blocking program cannot await it")
+        result = handoff.value(*handoff.arguments)
     except Exception as error:
-        visit.reply(error=error)
+        handoff.reply(error=error)
     else:
-        visit.reply(value)
+        handoff.reply(result)
 
 
 @contextmanager
@@ -161,8 +169,8 @@ def connect_blocking(target: Target, **options: Unpack[ConnectOptions]) -> Itera
 
     Ctrl-C during a call cancels it on the server, and leaves the client usable.
     """
-    manager = connect(target, **with_callbacks_sent_home({**options}))
-    with open_portal() as portal, _Crossing(portal).hold(manager) as client:
+    manager = connect(target, **with_callbacks_in_caller({**options}))
+    with open_portal() as portal, _BlockingCaller(portal).hold(manager) as client:
         yield client
 
 
@@ -174,6 +182,6 @@ def serve_blocking(server: Server, *endpoints: Servable) -> Iterator[BlockingSer
     """
     with (
         open_portal() as portal,
-        _Crossing(portal).hold(open_serving(server, endpoints)) as serving,
+        _BlockingCaller(portal).hold(open_serving(server, endpoints)) as serving,
     ):
         yield serving

@@ -13,12 +13,11 @@ from typing import Protocol
 
 import trio
 
-from .._client.link import Interrupted, Link, LinkOptions, Outgoing
+from .._client.link import Interrupted, Link, LinkOptions, Outgoing, client_closed
 from .._nursery import open_background
 from .._protocol import meta, methods
 from .._protocol.codec import DECODE_ERRORS
 from .._protocol.errors import (
-    ConnectionLost,
     InvalidResponse,
     TransportError,
     quoted,
@@ -133,11 +132,11 @@ class MultiplexedLink:
                 await self._wanted.wait()
         finally:
             if isinstance(self._error, Interrupted | None):
-                self._lose(ConnectionLost("The client is closed"))
+                self._lose(client_closed())
 
     async def cancel_open_calls(self) -> None:
         for mailbox in list(self._mailboxes.values()):
-            mailbox.give_up(ConnectionLost("The client is closed"))
+            mailbox.give_up(client_closed())
         if self._channel:
             with trio.move_on_after(_FAREWELL_SECONDS):
                 await self._channel.flushed()
@@ -160,7 +159,7 @@ class MultiplexedLink:
             self._lose(error)
         finally:
             if self._channel:  # cancelled, and a shielded caller must not wait for another
-                self._lose(ConnectionLost("The client is closed"))
+                self._lose(client_closed())
 
     def _lose(self, error: TransportError) -> None:
         self._channel, self._error = None, error

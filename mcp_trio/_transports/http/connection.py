@@ -7,6 +7,7 @@ nothing; after any other cancellation the connection is good only for closing.
 import h11
 import trio
 
+from ..._client.link import client_closed
 from ..._nursery import open_nursery
 from ..._protocol.errors import ConnectionLost, InvalidResponse, quoted
 from ..._protocol.limits import KIB, Limits
@@ -138,7 +139,7 @@ class Connection:
         try:
             data = await self.stream.receive_some()
         except trio.ClosedResourceError:
-            raise ConnectionLost("The client was closed") from None
+            raise client_closed() from None
         except trio.BrokenResourceError as error:
             raise ConnectionLost(f"{self.name} broke the connection: {error}") from error
         self._at_eof = not data

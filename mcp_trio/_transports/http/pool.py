@@ -12,6 +12,7 @@ from typing import NamedTuple
 import h11
 import trio
 
+from ..._client.link import client_closed
 from ..._protocol.budget import Accumulator, Budget
 from ..._protocol.errors import ConnectionLost, InvalidResponse
 from ..dialer import Dialer
@@ -165,7 +166,7 @@ class Pool:
                     self._open.add(connection)
                     return connection
                 stream.close()
-        raise ConnectionLost("The client was closed")
+        raise client_closed()
 
     def _take_idle(self) -> Connection | None:
         idle, now = self._idle, trio.current_time()

@@ -1,8 +1,8 @@
 """Work that another thread has Trio do for it.
 
-An errand posts visits to its caller, and then `None` once it is over. A visit is a callback for the
+A job posts handoffs to its caller, and then `None` once it is over. A handoff is a callback for the
 caller to run, or a value that it may use until it replies. So callbacks run in the caller's thread
-or task, as they do on Trio. A caller that gives up cancels the errand, and waits for its end.
+or task, as they do on Trio. A caller that gives up cancels the job, and waits for its end.
 """
 
 import os
@@ -15,8 +15,8 @@ from typing import Any
 import trio
 from anyio.from_thread import BlockingPortalProvider
 
+from .._client.link import client_closed
 from .._nursery import open_background
-from .._protocol.errors import ConnectionLost
 
 # One Trio thread serves all the blocks that are open, and ends with the last. Blocks may share a
 # `Server`, a flow or a verifier, none of which is safe across threads.
@@ -30,7 +30,7 @@ Work = Callable[[], Awaitable[Any]]
 
 
 class Portal:
-    """A nursery on the Trio thread, for the errands of one client or server."""
+    """A nursery on the Trio thread, for the jobs of one client or server."""
 
     def __init__(self, nursery: trio.Nursery) -> None:
         self.nursery = nursery
@@ -64,9 +64,9 @@ async def _hold_portal() -> AsyncIterator[Portal]:
         yield Portal(nursery)
 
 
-class Visit:
-    def __init__(self, portal: Portal, subject: Any, arguments: tuple[Any, ...]) -> None:
-        self.subject = subject
+class Handoff:
+    def __init__(self, portal: Portal, value: Any, arguments: tuple[Any, ...]) -> None:
+        self.value = value
         self.arguments = arguments
         self.answer: Future[Any] = Future()
         self.answered = trio.Event()
@@ -80,8 +80,10 @@ class Visit:
         self._portal.run_soon(self.answered.set)
 
 
-class Errand:
-    def __init__(self, portal: Portal, work: Work, post: Callable[[Visit | None], object]) -> None:
+class Job:
+    def __init__(
+        self, portal: Portal, work: Work, post: Callable[[Handoff | None], object]
+    ) -> None:
         self.outcome: Future[Any] = Future()
         self._portal = portal
         self._work = work
@@ -98,15 +100,15 @@ class Errand:
         if not self._portal.run_soon(self._cancel):
             self._end()
 
-    async def visit(self, subject: Any, *arguments: Any) -> Any:
-        visit = Visit(self._portal, subject, arguments)
-        self._post(visit)
-        await visit.answered.wait()
-        return visit.answer.result()
+    async def hand_off(self, value: Any, *arguments: Any) -> Any:
+        handoff = Handoff(self._portal, value, arguments)
+        self._post(handoff)
+        await handoff.answered.wait()
+        return handoff.answer.result()
 
     def _spawn(self) -> None:
         try:
-            self._portal.nursery.start_soon(self._run, name="mcp_trio errand")
+            self._portal.nursery.start_soon(self._run, name="mcp_trio job")
             self._spawned = True
         except RuntimeError:  # the nursery has closed
             self._end()
@@ -117,7 +119,7 @@ class Errand:
             self._end()
 
     async def _run(self) -> None:
-        _run_callback.set(self.visit)
+        _run_callback.set(self.hand_off)
         try:
             with self._scope:
                 self.outcome.set_result(await self._work())
@@ -128,28 +130,28 @@ class Errand:
 
     def _end(self) -> None:
         if not self.outcome.done():
-            self.outcome.set_exception(ConnectionLost("The client is closed"))
+            self.outcome.set_exception(client_closed())
         self._post(None)
 
 
-async def lend(manager: AbstractAsyncContextManager[Any], elsewhere: RunCallback) -> None:
+async def hold_open(manager: AbstractAsyncContextManager[Any], elsewhere: RunCallback) -> None:
     """The work of a block: hold a context manager open while the caller has its value.
 
     The caller is busy in the block, so callbacks that no call is waiting for run `elsewhere`.
     """
-    visit = _run_callback.get()
+    hand_off = _run_callback.get()
     _run_callback.set(elsewhere)
     async with manager as value:
-        await visit(value)
+        await hand_off(value)
 
 
-def with_callbacks_sent_home(options: dict[str, Any]) -> dict[str, Any]:
+def with_callbacks_in_caller(options: dict[str, Any]) -> dict[str, Any]:
     """The same options, with each `on_*` callback run by whoever made the call that needs it."""
     return {
-        name: _sent_home(value) if name.startswith("on_") and callable(value) else value
+        name: _in_caller(value) if name.startswith("on_") and callable(value) else value
         for name, value in options.items()
     }
 
 
-def _sent_home(callback: Callable[..., Any]) -> Callable[..., Awaitable[Any]]:
+def _in_caller(callback: Callable[..., Any]) -> Callable[..., Awaitable[Any]]:
     return lambda *arguments: _run_callback.get()(callback, *arguments)
