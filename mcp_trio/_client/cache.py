@@ -32,12 +32,12 @@ class PageCache:
 
     def __init__(self) -> None:
         self._pages: dict[tuple[str, str | None], _Page] = {}
-        self._unheard: dict[object, set[str]] = {}
+        self._suspended: dict[object, set[str]] = {}
         self.epoch = 0
         """Goes up with each change, so that a page fetched across one is not kept."""
 
     def get(self, method: str, cursor: str | None, credential: object) -> Raw | None:
-        if any(method in lists for lists in self._unheard.values()):
+        if any(method in lists for lists in self._suspended.values()):
             return None
         page = self._pages.get((method, cursor))
         if page and trio.current_time() < page.fresh_until:
@@ -65,9 +65,9 @@ class PageCache:
         if method in _STALE_AFTER:
             self.forget(*_STALE_AFTER[method])
 
-    def doubt(self, stream: object, events: Iterable[str]) -> None:
+    def suspend(self, stream: object, events: Iterable[str]) -> None:
         """Use no page that these events make stale: they may be waiting, unread, in a stream."""
-        self._unheard[stream] = {method for event in events for method in _STALE_AFTER[event]}
+        self._suspended[stream] = {method for event in events for method in _STALE_AFTER[event]}
 
-    def trust(self, stream: object) -> None:
-        self._unheard.pop(stream, None)
+    def resume(self, stream: object) -> None:
+        self._suspended.pop(stream, None)

@@ -14,7 +14,7 @@ from .._protocol.codec import encode
 from .._protocol.encoding import to_plain
 from ..types import JsonObject
 from .conversing import Converser
-from .listening import Events, Stream
+from .listening import Events, ListenStream
 from .listing import Lists, PageT
 from .rounds import CallOptions, Requester, decode_result
 from .tasks import TaskHandle, follow
@@ -165,7 +165,7 @@ class Client:
         """
         lists = (tools or None, prompts or None, resource_list or None)
         wanted = types.SubscriptionFilter(*lists, _listed(resources), _listed(tasks))
-        stream = Stream(self._requester, self._lists, wanted, options)
+        stream = ListenStream(self._requester, self._lists, wanted, options)
         await stream.open()
         try:
             yield Events(stream)

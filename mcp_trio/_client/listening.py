@@ -13,6 +13,7 @@ from .._protocol.errors import InvalidResponse, RequestTimeout, RpcError
 from .._protocol.jsonrpc import Message
 from .link import Exchange, Interrupted, Outgoing
 from .listing import Lists
+from .notifications import read_notification
 from .rounds import CallOptions, Requester, decode_result, offers_our_version, result_of
 
 logger = logging.getLogger("mcp_trio.client")
@@ -25,7 +26,7 @@ class _Acknowledgement(msgspec.Struct):
     notifications: types.SubscriptionFilter
 
 
-class Stream:
+class ListenStream:
     """It is read only by the caller's task, and opened again if the link can reconnect."""
 
     granted: types.SubscriptionFilter
@@ -57,13 +58,13 @@ class Stream:
                 raise
             await self._try_to_open()
         self._opened_at = trio.current_time()
-        self._doubt_lists()
+        self._suspend_cache()
 
     def close(self) -> None:
         self._ended = True
         self._reading.cancel()
-        self._let_go()
-        self._lists.cache.trust(self)
+        self._close_exchange()
+        self._lists.cache.resume(self)
         for method in methods.list_changes(self.granted):  # it may have held them, unread
             self._lists.cache.on_event(method)
 
@@ -78,10 +79,8 @@ class Stream:
                 self._take_ending(message)
             elif kind := methods.EVENT_TYPES.get(message.method):
                 self._lists.on_event(message.method)
-                try:
-                    return _without_stamp(msgspec.convert(message.params or {}, kind))
-                except msgspec.ValidationError as error:
-                    logger.warning("Skipped an invalid %s: %a", message.method, str(error))
+                if event := read_notification(message, kind):
+                    return _without_subscription_id(event)
         return None
 
     async def _try_to_open(self) -> None:
@@ -110,14 +109,14 @@ class Stream:
             if self._exchange is None:
                 await self._reopen()
                 return None
-            self._lists.cache.trust(self)
+            self._lists.cache.resume(self)
             try:
                 return await self._exchange.receive()
             except Interrupted as error:
                 logger.info("A listen stream broke, and will be opened again: %s", error)
-                self._let_go()
+                self._close_exchange()
             finally:
-                self._doubt_lists()
+                self._suspend_cache()
         return None
 
     async def _reopen(self) -> None:
@@ -134,23 +133,23 @@ class Stream:
             return
         self._missed += all_changed(self.granted)
         if self._ended:
-            self._let_go()
+            self._close_exchange()
 
     def _take_ending(self, last: Message) -> None:
         renewable = self._requester.renews_tokens and last.result
         if renewable and meta.TOKEN_EXPIRED in (
             decode_result(last.result, types.Result).meta or ()
         ):
-            self._let_go()
+            self._close_exchange()
         else:
             self.close()
             result_of(last, self._request)
 
-    def _doubt_lists(self) -> None:
+    def _suspend_cache(self) -> None:
         if not self._ended:
-            self._lists.cache.doubt(self, methods.list_changes(self.granted))
+            self._lists.cache.suspend(self, methods.list_changes(self.granted))
 
-    def _let_go(self) -> None:
+    def _close_exchange(self) -> None:
         if self._exchange:
             self._exchange.close()
             self._exchange = None
@@ -164,7 +163,7 @@ class Events:
     raises if the stream breaks for good. Cancelling a wait for an event loses none.
     """
 
-    def __init__(self, stream: Stream) -> None:
+    def __init__(self, stream: ListenStream) -> None:
         self._stream = stream
 
     @property
@@ -197,8 +196,8 @@ def all_changed(granted: types.SubscriptionFilter) -> list[Message]:
     return [Message("2.0", None, *change) for change in methods.possible_changes(granted)]
 
 
-def _without_stamp(event: types.Event) -> types.Event:
-    """Drop the subscription's id, which only routing needed, so that equal events compare equal."""
+def _without_subscription_id(event: types.Event) -> types.Event:
+    """Only routing needed the id, and without it equal events compare equal."""
     if event.meta:
         event.meta.pop(meta.SUBSCRIPTION_ID, None)
     event.meta = event.meta or None

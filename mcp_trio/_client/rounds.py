@@ -1,7 +1,6 @@
 """One round trip: a request out, its notifications to the callbacks, and its result back."""
 
 import itertools
-import logging
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, TypedDict, TypeVar
@@ -40,8 +39,7 @@ from .link import (
     Outgoing,
     client_closed,
 )
-
-logger = logging.getLogger("mcp_trio.client")
+from .notifications import read_notification
 
 T = TypeVar("T")
 Callback = Callable[[T], Awaitable[object] | object]
@@ -239,13 +237,8 @@ class Requester:
             callback, kind = self._on_log, LogMessage
         else:
             return
-        if callback:
-            try:
-                argument = msgspec.convert(notification.params, kind)
-            except msgspec.ValidationError as error:
-                logger.warning("Skipped an invalid %s: %a", notification.method, str(error))
-            else:
-                await invoke(callback, argument)
+        if callback and (argument := read_notification(notification, kind)):
+            await invoke(callback, argument)
 
 
 def result_of(response: Message, request: Outgoing) -> Raw:

@@ -5,11 +5,10 @@ from collections.abc import Callable
 
 import trio
 
-from .._protocol.codec import encode
+from .._client.notifications import merge_key
 from .._protocol.errors import InvalidResponse, TransportError, over_limit
 from .._protocol.jsonrpc import Message
 from .._protocol.limits import Limits
-from .._protocol.methods import LOG, PROGRESS
 
 
 class Mailbox:
@@ -65,7 +64,7 @@ class Mailbox:
     def shed_load(self) -> None:
         """For a sender that cannot wait: if full, merge repeats, and failing that, give up."""
         if self.full:
-            latest = {_identity(item[0]): index for index, item in enumerate(self._queue)}
+            latest = {merge_key(item[0]): index for index, item in enumerate(self._queue)}
             kept = set(latest.values())
             self._queue = deque(item for index, item in enumerate(self._queue) if index in kept)
             self._bytes = sum(size for _, size in self._queue)
@@ -123,10 +122,3 @@ class Mailbox:
 
 def _do_nothing() -> None:
     pass
-
-
-def _identity(message: Message) -> object:
-    """Later progress supersedes earlier, and a repeated event itself. Log lines all differ."""
-    if message.method == PROGRESS:
-        return PROGRESS
-    return id(message) if message.method in (LOG, None) else encode(message)

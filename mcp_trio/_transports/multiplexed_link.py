@@ -11,20 +11,18 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from functools import partial
 from typing import Protocol
 
+import msgspec
 import trio
 
 from .._client.link import Interrupted, Link, LinkOptions, Outgoing, client_closed
+from .._client.notifications import addressee, wants_logs
 from .._nursery import open_background
-from .._protocol import meta, methods
 from .._protocol.codec import DECODE_ERRORS
-from .._protocol.errors import (
-    InvalidResponse,
-    TransportError,
-    quoted,
-)
+from .._protocol.errors import InvalidResponse, TransportError, quoted
 from .._protocol.jsonrpc import Message, decode_message, encode_notification, peek_id
 from .._protocol.limits import Limits
 from .._protocol.lines import DroppedLine
+from .._protocol.methods import CANCELLED
 from .legacy.eras import ProbingLink
 from .mailbox import Mailbox
 
@@ -42,11 +40,14 @@ class Channel(Protocol):
     """One open connection."""
 
     @property
-    def backed_up(self) -> bool: ...
+    def backed_up(self) -> bool:
+        """Whether the server is so far behind that new requests should wait."""
 
-    async def drained(self) -> None: ...
+    async def drained(self) -> None:
+        """Wait until the channel is no longer backed up."""
 
-    async def flushed(self) -> None: ...
+    async def flushed(self) -> None:
+        """Wait until all that is queued has been written, or never will be."""
 
     def send(self, frame: bytes, more: bool = False) -> None:
         """Queue a message. `more` says that others may be ready in a moment, to share a write."""
@@ -63,7 +64,10 @@ OpenChannel = Callable[[], AbstractAsyncContextManager[Channel]]
 
 @asynccontextmanager
 async def open_multiplexed(open_channel: OpenChannel, options: LinkOptions) -> AsyncIterator[Link]:
-    """A link over the channels that `open_channel` makes. The first is made now."""
+    """A link over the channels that `open_channel` makes. The first is made now.
+
+    Leaving cancels the open calls. If it is cancelled, the server only sees the connection close.
+    """
     link = MultiplexedLink(open_channel, options.limits)
     async with open_background() as nursery:
         await nursery.start(link.own_connections)
@@ -95,7 +99,7 @@ class MultiplexedLink:
         id = request.id
         channel.send(request.frame, more=bool(self._mailboxes))
         mailbox = self._mailboxes[id] = Mailbox(self._limits, partial(self._cancel, id))
-        if meta.LOG_LEVEL in request.params.get("_meta", ()) and request.method != methods.LISTEN:
+        if wants_logs(request):
             self._wanting_logs[id] = None
         if len(self._mailboxes) == 2:
             self._pause.deadline = trio.current_time() + _PATIENCE_SECONDS
@@ -181,7 +185,7 @@ class MultiplexedLink:
 
     def _cancel(self, id: int) -> None:
         if self._forget(id) and self._channel:
-            self._channel.send(encode_notification(methods.CANCELLED, {"requestId": id}))
+            self._channel.send(encode_notification(CANCELLED, {"requestId": id}))
 
     def _fail(self, id: object, cause: str) -> None:
         """Fail the request that an unusable message answers, if we can tell which that is."""
@@ -198,14 +202,16 @@ class MultiplexedLink:
             try:
                 message = decode_message(frame)
                 if message.method is None and not message.result and not message.error:
-                    raise DECODE_ERRORS[0]("it has no method, result or error")
+                    raise msgspec.DecodeError("it has no method, result or error")
             except DECODE_ERRORS as error:
                 cause = f"{quoted(frame)} is not JSON-RPC: {quoted(str(error))}"
                 self._fail(peek_id(frame, frame), cause)
                 continue
             if message.method is None:
                 self._answer(message, len(frame))
-            elif type(id := self._addressee(message)) is int and id in self._mailboxes:
+            elif (
+                type(id := addressee(message, self._wanting_logs)) is int and id in self._mailboxes
+            ):
                 await self._notify(id, message, len(frame))
             else:
                 self.on_unasked(message, None)
@@ -219,19 +225,6 @@ class MultiplexedLink:
             [id] = self._mailboxes
         if mailbox := self._forget(id):
             mailbox.put(response, size)
-
-    def _addressee(self, notification: Message) -> object:
-        params = notification.params
-        if notification.id is not None or not isinstance(params, dict):
-            return None
-        if notification.method == methods.PROGRESS:
-            return params.get(meta.PROGRESS_TOKEN)
-        if notification.method == methods.CANCELLED:
-            return params.get("requestId")
-        if notification.method == methods.LOG:  # it names no request, and all have one callback
-            return next(reversed(self._wanting_logs), None)  # an older one may be suspended
-        stamp = params.get("_meta")
-        return stamp.get(meta.SUBSCRIPTION_ID) if isinstance(stamp, dict) else None
 
     async def _notify(self, id: int, notification: Message, size: int) -> None:
         mailbox = self._mailboxes[id]
