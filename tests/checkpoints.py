@@ -40,7 +40,7 @@ from tests.serving import text_of
 from tests.tls.authority import client_tls, server_tls
 
 IN_MEMORY = ("memory", "stream")
-NETWORK = {scheme: kind for kind in (Http, WebSocket, Grpc) for s in kind.SCHEMES for scheme in s}
+NETWORK = {scheme: kind for kind in (Http, WebSocket, Grpc) for scheme in kind.SCHEMES}
 TRANSPORTS = (*IN_MEMORY, "unix", *NETWORK)
 WITH_OLDER_ERA = ("stream", "stdio", "unix", "http", "https", "ws", "wss")
 OLDER = {"tests/era": "older"}

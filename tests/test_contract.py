@@ -145,8 +145,7 @@ TRANSPORTS = {
 } | {
     scheme: partial(network, kind, scheme)
     for kind in (Http, WebSocket, Grpc)
-    for pair in kind.SCHEMES
-    for scheme in pair
+    for scheme in kind.SCHEMES
 }
 
 # Its RPCs are unary, its numbers are doubles, and CallTool has no field for a task.

@@ -10,7 +10,14 @@ from typing import Any, TypeVar
 import click
 
 from .._protocol.principal import Principal
-from .._transports.endpoints import Endpoint, Grpc, NetworkEndpoint, endpoint_class, parse_endpoint
+from .._transports.endpoints import (
+    SECURE_SCHEMES,
+    Endpoint,
+    Grpc,
+    NetworkEndpoint,
+    endpoint_class,
+    parse_endpoint,
+)
 from .terminal import Misuse
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -116,7 +123,7 @@ class Serving:
         kind = endpoint_class(address)
         if not issubclass(kind, NetworkEndpoint):
             return parse_endpoint(address)
-        secure = address.partition(":")[0].lower() in dict(kind.SCHEMES).values()
+        secure = address.partition(":")[0].lower() in SECURE_SCHEMES
         return kind(
             address,
             tls=tls if secure else None,

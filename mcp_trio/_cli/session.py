@@ -14,6 +14,7 @@ import trio
 from .._client.client import Client
 from .._client.connecting import ConnectOptions, connect
 from .._protocol.errors import McpError, RequestTimeout, RpcError, sole_error
+from .._transports.process import STDERR_HEADING
 from .._transports.table import Target
 from ..types import ElicitRequestParams, ElicitResult, LogMessage
 from .output import Output
@@ -83,7 +84,7 @@ def _explained(error: BaseException, output: Output) -> BaseException:
     if isinstance(error, RequestTimeout):
         return Failure(f"{error}. To wait longer, use --timeout")
     if isinstance(error, McpError):
-        return Failure(str(error).partition(" Its stderr ends:")[0])  # that has been shown
+        return Failure(str(error).partition(STDERR_HEADING)[0])  # that has been shown
     if isinstance(error, ValueError | ImportError) and is_from_library(error):
         return Misuse(str(error))  # a bad address, header or proxy, or a missing extra
     return error

@@ -27,6 +27,7 @@ from .._server.process import run_process
 from .._server.running import Running
 from .._server.server import Server
 from .._transports.endpoints import Endpoint, NetworkEndpoint, Stdio, Unix
+from .._transports.process import describe_exit
 from .._transports.sockets import bind, serve_sockets
 from .terminal import Failure, Misuse, note
 
@@ -203,9 +204,8 @@ class _Supervisor:
             finally:
                 ours.close()
                 await self._reap(process)
-        fate = f"was ended by signal {-status}" if status < 0 else f"exited with status {status}"
         served_for = None if ready_at is None else trio.current_time() - ready_at
-        return f"(process {process.pid}) {fate}", served_for
+        return f"(process {process.pid}) {describe_exit(status)}", served_for
 
     async def _spawn(self, control: int) -> trio.Process:
         posix_options: dict[str, Any] = {

@@ -14,7 +14,7 @@ from .._protocol.codec import DECODE_ERRORS
 from .._protocol.errors import McpError
 from .._protocol.jsonrpc import TARGET_PARAMETER, Message, encode_request
 from .._protocol.methods import CALL_TOOL
-from .._transports.credentials import SECURE_SCHEMES
+from .._transports.endpoints import SECURE_SCHEMES
 from .operations import Operation, Side, details_of, labels_of
 
 

@@ -36,11 +36,11 @@ def open_link(stream: object, options: LinkOptions) -> AbstractAsyncContextManag
 
 @asynccontextmanager
 async def open_line_channel(
-    stream: trio.abc.Stream, options: LinkOptions
+    stream: trio.abc.Stream, options: LinkOptions, kind: type[LineChannel] = LineChannel
 ) -> AsyncIterator[LineChannel]:
     try:
         async with open_background() as nursery:
-            yield LineChannel(stream, nursery, options.limits)
+            yield kind(stream, nursery, options.limits)
     finally:
         await trio.aclose_forcefully(stream)
 

@@ -116,4 +116,4 @@ class _ChildChannel(LineChannel):
         self._supervisor = supervisor
 
     async def why_lost(self) -> ConnectionLost:
-        return self._supervisor.lost(await self._child.last_words())
+        return self._supervisor.lost(await self._child.why_ended())

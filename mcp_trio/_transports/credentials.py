@@ -21,6 +21,7 @@ from urllib.parse import urlsplit
 
 from .._client.link import LinkOptions
 from .._protocol.errors import RpcError
+from .endpoints import SECURE_SCHEMES
 
 logger = logging.getLogger("mcp_trio.auth")
 
@@ -29,8 +30,6 @@ PauseTimeout = Callable[[], AbstractContextManager[object]]
 
 VISIBLE_ASCII = re.compile(r"[!-~]+")
 RESOURCE_METADATA_PATH = "/.well-known/oauth-protected-resource"
-
-SECURE_SCHEMES = frozenset({"https", "wss", "grpcs", "grpcs+typed"})
 
 
 class Attempt(Protocol):

@@ -22,7 +22,7 @@ Vet = Callable[[str], object]
 _Destination = tuple[socket.AddressFamily, Any]
 
 # How long one address has to itself before the next is tried beside it (RFC 8305).
-_HEAD_START = 0.25
+_HEAD_START_SECONDS = 0.25
 # A listen stream has no timeout, so the kernel must notice a peer that has vanished: in 2 minutes.
 # macOS calls the first of these TCP_KEEPALIVE.
 _KEEPALIVE = {"TCP_KEEPIDLE": 60, "TCP_KEEPALIVE": 60, "TCP_KEEPINTVL": 15, "TCP_KEEPCNT": 4}
@@ -48,9 +48,9 @@ class Dialer:
         self._tls = options.tls
         self._vet = vet
 
-    def proxy_for(self, host: str, port: int, *, secure: bool) -> Proxy | None:
+    def proxy_for(self, origin: Origin) -> Proxy | None:
         """The proxy that `dial` would use. `ValueError` names a variable that is not valid."""
-        return choose_proxy(self._proxy, host, port, secure)
+        return choose_proxy(self._proxy, origin)
 
     async def dial(
         self, origin: Origin, alpn: Sequence[str] = ("http/1.1",)
@@ -60,7 +60,7 @@ class Dialer:
         Failure is a `ConnectionLost` that names the cause, or whatever `vet` raised.
         """
         secure, host, port = origin
-        proxy = self.proxy_for(host, port, secure=secure)
+        proxy = self.proxy_for(origin)
         target = authority(host, port)
         try:
             if proxy:
@@ -75,7 +75,7 @@ class Dialer:
             raise ConnectionLost(f"Cannot connect to {what}: {cause}") from error
         try:
             if proxy:
-                await open_tunnel(stream, proxy, host, port, self.limits)
+                await open_tunnel(stream, proxy, target, self.limits)
             return await self._secure(stream, host, alpn) if secure else stream
         except trio.BrokenResourceError as error:
             stream.close()
@@ -117,7 +117,7 @@ async def _resolve(host: str, port: int) -> list[_Destination]:
     return destinations
 
 
-def _probe_when_quiet(unconnected: trio.socket.SocketType) -> None:
+def _enable_keepalive(unconnected: trio.socket.SocketType) -> None:
     unconnected.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, True)
     for name, value in _KEEPALIVE.items():
         if hasattr(socket, name):
@@ -125,6 +125,7 @@ def _probe_when_quiet(unconnected: trio.socket.SocketType) -> None:
 
 
 async def _connect_to_any(destinations: list[_Destination]) -> SocketStream:
+    """Not `trio.open_tcp_stream`, which would resolve the name again after it was vetted."""
     connected: list[SocketStream] = []
     errors: list[OSError] = []
 
@@ -132,7 +133,7 @@ async def _connect_to_any(destinations: list[_Destination]) -> SocketStream:
         family, address = destination
         try:
             with trio.socket.socket(family, socket.SOCK_STREAM) as attempted:
-                _probe_when_quiet(attempted)
+                _enable_keepalive(attempted)
                 await attempted.connect(address)
                 connected.append(SocketStream(socket.socket(fileno=attempted.detach())))
             nursery.cancel_scope.cancel()
@@ -145,7 +146,7 @@ async def _connect_to_any(destinations: list[_Destination]) -> SocketStream:
             for destination in destinations:
                 failed = trio.Event()
                 nursery.start_soon(attempt, destination, failed)
-                with trio.move_on_after(_HEAD_START):
+                with trio.move_on_after(_HEAD_START_SECONDS):
                     await failed.wait()
         if not connected:
             raise errors[-1]

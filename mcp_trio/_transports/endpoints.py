@@ -10,13 +10,18 @@ import trio
 from .._protocol.errors import quoted
 from .._server.engine import Engine
 
+SECURE_SCHEMES = frozenset({"https", "wss", "grpcs", "grpcs+typed"})
+
 
 @runtime_checkable
 class Transport(Protocol):
     """The server's side of a transport. Give one to `Server.serve` like any address."""
 
     async def serve(self, engine: Engine, task_status: trio.TaskStatus[str]) -> None:
-        """Call `task_status.started(url)` when ready. Return once drained and idle."""
+        """Call `task_status.started(url)` when ready. Return once drained and idle.
+
+        Cancelling this must close every connection at once.
+        """
 
 
 @final
@@ -39,6 +44,7 @@ class Unix:
 
     @property
     def path(self) -> str:
+        """The socket's file."""
         return unquote(self.url.removeprefix("unix:").removeprefix("//"))
 
     def __post_init__(self) -> None:
@@ -50,8 +56,7 @@ class Unix:
 class NetworkEndpoint:
     """An address on TCP. Port 0 picks a free one."""
 
-    SCHEMES: ClassVar[tuple[tuple[str, str], ...]]
-    """Each scheme, with its twin that uses TLS."""
+    SCHEMES: ClassVar[tuple[str, ...]]
 
     url: str
     _: KW_ONLY
@@ -70,11 +75,10 @@ class NetworkEndpoint:
 
     def __post_init__(self) -> None:
         parts = urlsplit(self.url)
-        schemes = [scheme for pair in self.SCHEMES for scheme in pair]
-        if parts.scheme not in schemes or not parts.hostname or "@" in parts.netloc:
-            form = " or ".join(f"{scheme}://host:port" for scheme in schemes)
+        if parts.scheme not in self.SCHEMES or not parts.hostname or "@" in parts.netloc:
+            form = " or ".join(f"{scheme}://host:port" for scheme in self.SCHEMES)
             raise ValueError(f"{quoted(self.url)} is not of the form {form}")
-        _ = self.port
+        _ = parts.port  # reading it checks it
         if self.secure and self.tls is None:
             raise ValueError(f"{self.url} needs a certificate: pass tls=, or --tls-cert")
         if self.tls is not None and not self.secure:
@@ -93,26 +97,32 @@ class NetworkEndpoint:
 
     @property
     def scheme(self) -> str:
+        """The scheme of `url`, in lower case."""
         return urlsplit(self.url).scheme
 
     @property
     def secure(self) -> bool:
-        return any(self.scheme == with_tls for _, with_tls in self.SCHEMES)
+        """Whether the scheme uses TLS."""
+        return self.scheme in SECURE_SCHEMES
 
     @property
     def host(self) -> str:
+        """The name or address to bind, with no brackets."""
         return urlsplit(self.url).hostname or ""
 
     @property
     def port(self) -> int:
+        """The port to bind. By default 80, or with TLS 443."""
         port = urlsplit(self.url).port
         return (443 if self.secure else 80) if port is None else port
 
     @property
     def path(self) -> str:
+        """The path that is served."""
         return urlsplit(self.url).path or "/mcp"
 
     def bound_url(self, port: int) -> str:
+        """The URL once it is listening on `port`."""
         host = f"[{self.host}]" if ":" in self.host else self.host
         return f"{self.scheme}://{host}:{port}{self.path}"
 
@@ -122,7 +132,7 @@ class NetworkEndpoint:
 class Http(NetworkEndpoint):
     """Streamable HTTP, over HTTP/1.1 and HTTP/2. The path is `/mcp` if the URL has none."""
 
-    SCHEMES = (("http", "https"),)
+    SCHEMES = ("http", "https")
 
     _: KW_ONLY
     health_path: str | None = "/healthz"
@@ -134,7 +144,7 @@ class Http(NetworkEndpoint):
 class WebSocket(NetworkEndpoint):
     """WebSocket, with the subprotocol `mcp`. The path is `/mcp` if the URL has none."""
 
-    SCHEMES = (("ws", "wss"),)
+    SCHEMES = ("ws", "wss")
 
 
 @final
@@ -142,14 +152,16 @@ class WebSocket(NetworkEndpoint):
 class Grpc(NetworkEndpoint):
     """The gRPC tunnel and, with a `+typed` scheme, Google's typed service as well."""
 
-    SCHEMES = (("grpc", "grpcs"), ("grpc+typed", "grpcs+typed"))
+    SCHEMES = ("grpc", "grpcs", "grpc+typed", "grpcs+typed")
 
     @property
     def typed(self) -> bool:
+        """Whether the typed service is served too."""
         return self.scheme.endswith("+typed")
 
     @property
     def path(self) -> str:
+        """Empty: a gRPC address has no path."""
         return ""
 
 
@@ -166,7 +178,7 @@ def endpoint_class(address: str) -> type[Endpoint]:
     if scheme == "unix":
         return Unix
     for kind in _NETWORK_KINDS:
-        if any(scheme in pair for pair in kind.SCHEMES):
+        if scheme in kind.SCHEMES:
             return kind
     raise ValueError(
         f"{quoted(address)} is not an address. Use stdio, unix:///path, or a URL whose scheme is "

@@ -29,11 +29,18 @@ _INHERITED = (
     *("PROCESSOR_ARCHITECTURE", "PROGRAMFILES", "SYSTEMDRIVE", "SYSTEMROOT", "TEMP", "TMP"),
     *("USERNAME", "USERPROFILE"),
 )
+STDERR_HEADING = " Its stderr ends:"
 _TAIL_CHARACTERS, _TAIL_LINES = 4 * KIB, 10
 # For an exit and the end of a pipe to follow each other, when a descendant does not hold the pipe.
 _SETTLE_SECONDS = 0.25
 # For the kernel to carry out a kill.
 _KILL_SECONDS = 2
+
+
+def describe_exit(status: int) -> str:
+    if status < 0:
+        return f"was ended by signal {-status} ({signal.strsignal(-status)})"
+    return f"exited with status {status}"
 
 
 class _ChildPipes(PipeStream):
@@ -67,23 +74,18 @@ class Child:
         self._tail = ""
         self._stderr_ended = trio.Event()
 
-    async def last_words(self) -> str:
+    async def why_ended(self) -> str:
         """Say why the stream has ended, with the last lines of the child's stderr."""
         with trio.move_on_after(2 * _SETTLE_SECONDS):
             await self._process.wait()
             await self._stderr_ended.wait()
         status = self._process.returncode
-        if status is None:
-            fate = "closed its standard input or output"
-        elif status < 0:
-            fate = f"was ended by signal {-status} ({signal.strsignal(-status)})"
-        else:
-            fate = f"exited with status {status}"
+        fate = "closed its standard input or output" if status is None else describe_exit(status)
         lines = [line for line in self._tail.splitlines() if line.strip()][-_TAIL_LINES:]
         shown = "".join(f"\n  {line if line.isprintable() else ascii(line)}" for line in lines)
-        return f"The server {self._name} {fate}" + (f". Its stderr ends:{shown}" if shown else "")
+        return f"The server {self._name} {fate}" + (f".{STDERR_HEADING}{shown}" if shown else "")
 
-    async def _copy_stderr(self, destination: TextIO | None) -> None:
+    async def copy_stderr(self, destination: TextIO | None) -> None:
         assert self._process.stderr is not None
         decoder = codecs.getincrementaldecoder("utf-8")("replace")
         try:
@@ -99,7 +101,7 @@ class Child:
             pass
         self._stderr_ended.set()
 
-    async def _end_stream_at_exit(self) -> None:
+    async def end_stream_at_exit(self) -> None:
         await self._process.wait()
         if isinstance(self.stream, _ChildPipes):
             self.stream.end()
@@ -115,14 +117,14 @@ class Child:
         except STREAM_ERRORS:
             pass
 
-    async def _end(self, tree: ProcessTree, grace: float) -> None:
-        tree.include_strays()
+    async def end(self, tree: ProcessTree, grace: float) -> None:
+        tree.find_descendants()
         async with open_nursery() as nursery:
             nursery.start_soon(self._discard_output)
             with trio.move_on_after(grace):
                 await self._process.wait()
             for step, patience in (tree.terminate, grace), (tree.kill, _KILL_SECONDS):
-                tree.include_strays()
+                tree.find_descendants()
                 step()
                 with trio.move_on_after(patience):
                     await self._process.wait()
@@ -156,8 +158,8 @@ async def open_child(
     async def run_helpers() -> None:
         with helpers:  # it lasts as long as the child's end, which is bounded
             async with trio.open_nursery() as nursery:
-                nursery.start_soon(child._copy_stderr, stderr)
-                nursery.start_soon(child._end_stream_at_exit)
+                nursery.start_soon(child.copy_stderr, stderr)
+                nursery.start_soon(child.end_stream_at_exit)
 
     async with open_nursery() as nursery:
         nursery.start_soon(run_helpers)
@@ -166,7 +168,7 @@ async def open_child(
         finally:
             try:
                 with trio.move_on_after(2 * (grace + _KILL_SECONDS), shield=True):
-                    await child._end(tree, grace)
+                    await child.end(tree, grace)
             finally:
                 helpers.cancel()
                 tree.kill()  # a KeyboardInterrupt may have cut the steps short

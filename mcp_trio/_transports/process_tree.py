@@ -68,7 +68,7 @@ if sys.platform == "win32":
             finally:
                 kernel.CloseHandle(process)
 
-        def include_strays(self) -> None:
+        def find_descendants(self) -> None:
             """Nothing can leave a job."""
 
         def is_alive(self) -> bool:
@@ -113,7 +113,7 @@ else:
             self._groups = {pid}
             self._has_table = sys.platform == "linux" and os.path.exists("/proc/self/stat")
 
-        def include_strays(self) -> None:
+        def find_descendants(self) -> None:
             """Note the groups in the child's session, and in those that its descendants began.
 
             Only its parent shows that a session is ours, so that must still be running.

@@ -15,12 +15,10 @@ import h11
 from .._protocol.errors import ConnectionLost
 from .._protocol.limits import Limits
 from .http.connection import Connection
-from .http.url import authority
+from .http.url import Origin, authority, is_loopback, is_within, parse_address
 from .streams import SocketStream
 
 logger = logging.getLogger("mcp_trio.proxy")
-
-IpAddress = ipaddress.IPv4Address | ipaddress.IPv6Address
 
 _WITH_PORT = re.compile(r"(\[.*\]|[^:]*):([0-9]{1,5})")
 
@@ -53,27 +51,23 @@ class Proxy:
         self._loopback = loopback
         self._headers: list[tuple[str, str]] = []
         if parts.username is not None:
-            secret = unquote_to_bytes(f"{parts.username}:{parts.password or ''}")
-            self._headers.append(
-                ("proxy-authorization", f"Basic {base64.b64encode(secret).decode()}")
-            )
+            secret = base64.b64encode(unquote_to_bytes(f"{parts.username}:{parts.password or ''}"))
+            self._headers.append(("proxy-authorization", f"Basic {secret.decode()}"))
 
     def __repr__(self) -> str:
         return f"<Proxy {authority(self.host, self.port)}>"
 
-    def carries(self, host: str, port: int) -> bool:
-        """Whether a connection to this host goes through the proxy."""
-        return (self._loopback or not is_loopback(host)) and not bypasses(
-            self._no_proxy, host, port
-        )
+    def _carries(self, host: str, port: int) -> bool:
+        if is_loopback(host) and not self._loopback:
+            return False
+        return not bypasses(self._no_proxy, host, port)
 
 
-def choose_proxy(
-    setting: Proxy | Mapping[str, str] | None, host: str, port: int, secure: bool
-) -> Proxy | None:
+def choose_proxy(setting: Proxy | Mapping[str, str] | None, origin: Origin) -> Proxy | None:
     """The proxy for one connection. `ValueError` names a variable that is not valid."""
+    secure, host, port = origin
     if setting is None or isinstance(setting, Proxy):
-        return setting if setting and setting.carries(host, port) else None
+        return setting if setting and setting._carries(host, port) else None
     no_proxy = setting.get("no_proxy") or setting.get("NO_PROXY") or ""
     if is_loopback(host) or bypasses(no_proxy, host, port):
         return None
@@ -89,13 +83,6 @@ def choose_proxy(
                 logger.warning("The variable %s does not name a usable proxy", name)
                 raise ValueError(f"The variable {name} is not valid. {error}") from None
     return None
-
-
-def is_loopback(host: str) -> bool:
-    """Whether a host is this machine by its very spelling. No name is resolved."""
-    if address := parse_address(host):
-        return address.is_loopback
-    return _is_within(host, "localhost")
 
 
 def bypasses(no_proxy: str, host: str, port: int) -> bool:
@@ -115,29 +102,14 @@ def bypasses(no_proxy: str, host: str, port: int) -> bool:
                     return True
             except ValueError:
                 continue  # a name
-        elif _is_within(host, entry.removeprefix("*.").strip(".").lower()):
+        elif is_within(host, entry.removeprefix("*.").strip(".").lower()):
             return True
     return False
 
 
-def parse_address(host: str) -> IpAddress | None:
-    """The address that `host` spells, if it does. IPv4 mapped into IPv6 comes out as IPv4."""
-    try:
-        address = ipaddress.ip_address(host)
-    except ValueError:
-        return None
-    return getattr(address, "ipv4_mapped", None) or address
-
-
-def _is_within(host: str, domain: str) -> bool:
-    return f".{host.lower().removesuffix('.')}".endswith(f".{domain}")
-
-
-async def open_tunnel(
-    stream: SocketStream, proxy: Proxy, host: str, port: int, limits: Limits
-) -> None:
-    """Turn a connection to the proxy into one to `host`."""
-    target, name = authority(host, port), f"The proxy {authority(proxy.host, proxy.port)}"
+async def open_tunnel(stream: SocketStream, proxy: Proxy, target: str, limits: Limits) -> None:
+    """Turn a connection to the proxy into one to `target`, a host with its port."""
+    name = f"The proxy {authority(proxy.host, proxy.port)}"
     connection = Connection(stream, name, limits)
     head = h11.Request(method="CONNECT", target=target, headers=[("host", target), *proxy._headers])
     status = (await connection.exchange(head, b"")).status_code

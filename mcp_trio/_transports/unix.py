@@ -21,7 +21,7 @@ from tempfile import TemporaryDirectory
 import trio
 
 from .._client.link import Interrupted, Link, LinkOptions
-from .._nursery import open_background
+from .byte_stream import open_line_channel
 from .endpoints import Unix
 from .line_channel import LineChannel
 from .lines import serve_lines
@@ -136,11 +136,8 @@ async def _open_channel(path: str, options: LinkOptions) -> AsyncIterator[LineCh
             stream = SocketStream(socket.socket(fileno=connecting.detach()))
     except OSError as error:
         raise Interrupted(f"Cannot connect to {path}: {error.strerror}") from error
-    try:
-        async with open_background() as nursery:
-            yield _UnixChannel(stream, nursery, options.limits)
-    finally:
-        stream.close()
+    async with open_line_channel(stream, options, _UnixChannel) as channel:
+        yield channel
 
 
 class _UnixChannel(LineChannel):

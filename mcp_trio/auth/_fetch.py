@@ -8,6 +8,7 @@ reach into our own network. No redirect is followed.
 import base64
 import ipaddress
 from collections.abc import Mapping
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any, TypeVar
 from urllib.parse import quote, urlencode
@@ -16,14 +17,13 @@ import msgspec
 import trio
 
 from .._client.link import LinkOptions
-from .._protocol import codec
+from .._protocol.codec import BYTE_ORDER_MARK, DECODE_ERRORS, encode
 from .._protocol.errors import TransportError, quoted
 from .._protocol.limits import MIB
 from .._transports.credentials import VISIBLE_ASCII
 from .._transports.dialer import Dialer
-from .._transports.http.pool import fetch
-from .._transports.http.url import Url
-from .._transports.proxy import is_loopback, parse_address
+from .._transports.http.pool import Body, Pool
+from .._transports.http.url import Url, is_loopback, parse_address
 from ._errors import AuthError
 
 T = TypeVar("T")
@@ -57,7 +57,7 @@ class Answer:
     def refusal(self) -> _Refusal:
         try:
             return msgspec.json.decode(self.body, type=_Refusal)
-        except codec.DECODE_ERRORS:
+        except DECODE_ERRORS:
             return _Refusal()
 
     def parse(self, kind: type[T]) -> T:
@@ -66,7 +66,7 @@ class Answer:
         if self.status in (200, 201):
             try:
                 return msgspec.json.decode(self.body, type=kind, strict=False)
-            except codec.DECODE_ERRORS as error:
+            except DECODE_ERRORS as error:
                 problem = f"a document that is not valid: {error}"
         refusal = self.refusal()
         if refusal.error:
@@ -107,7 +107,7 @@ class Fetcher:
 
     async def post_json(self, url: str, value: Any) -> Answer:
         headers = {"content-type": "application/json"}
-        return await self._request("POST", url, headers, codec.encode(value))
+        return await self._request("POST", url, headers, encode(value))
 
     async def _request(
         self, method: str, url: str, headers: Mapping[str, str], body: bytes
@@ -115,14 +115,16 @@ class Fetcher:
         headers = {"accept": "application/json", **headers}
         try:
             self.vet(url)
-            dialer = self._trusting if Url.parse(url).origin == self._server else self._vetting
-            with trio.fail_after(FETCH_TIMEOUT):
-                got = await fetch(dialer, method, url, headers, body, max_bytes=MAX_DOCUMENT_BYTES)
+            origin, target = Url.parse(url)
+            dialer = self._trusting if origin == self._server else self._vetting
+            with trio.fail_after(FETCH_TIMEOUT), closing(Pool(dialer, origin)) as pool:
+                response = await pool.request(method, target, headers, body)
+                data = await Body(response, MAX_DOCUMENT_BYTES).read()
         except (TransportError, ValueError) as error:
             raise AuthError(f"Cannot fetch {quoted(url)}: {error}") from error
         except trio.TooSlowError:
             raise AuthError(f"{quoted(url)} did not answer in {FETCH_TIMEOUT} s") from None
-        return Answer(url, got.status, got.headers, got.body.removeprefix(codec.BYTE_ORDER_MARK))
+        return Answer(url, response.status, response.headers, data.removeprefix(BYTE_ORDER_MARK))
 
     def _vet_host(self, host: str) -> None:
         if _reach(host) < self._nearest:

@@ -7,7 +7,7 @@ import trio
 from mcp_trio import ConnectionLost, InvalidResponse, Proxy, RequestTimeout, connect
 from mcp_trio._client.link import LinkOptions
 from mcp_trio._transports.dialer import Dialer
-from mcp_trio._transports.http.pool import fetch
+from mcp_trio._transports.http.url import Origin
 from tests.serving import eventually
 
 URL = "http://api.example.test:8080/mcp"
@@ -22,7 +22,7 @@ async def tunnel(request):
 
 
 def chosen(proxy, host="api.example.test", port=443, secure=True):
-    found = Dialer(LinkOptions(proxy=proxy)).proxy_for(host, port, secure=secure)
+    found = Dialer(LinkOptions(proxy=proxy)).proxy_for(Origin(secure, host, port))
     return found and found.host
 
 
@@ -193,11 +193,12 @@ async def test_other_proxies_are_refused_by_source_and_not_by_value(names, caplo
 
 
 async def test_the_next_address_is_tried_and_only_vetted_ones_are(scripted, names):
-    server = await scripted(lambda request: request.http(200, b"hello"))
+    server = await scripted()
     names.table["two.test"] = ["127.0.0.2", "127.0.0.1"]
-    url, vetted = f"http://two.test:{server.port}/", []
-    fetched = await fetch(Dialer(LinkOptions(), vet=vetted.append), "GET", url, max_bytes=5)
-    assert (fetched.body, vetted) == (b"hello", names.table["two.test"])
+    origin, vetted = Origin(False, "two.test", server.port), []
+    async with await Dialer(LinkOptions(), vet=vetted.append).dial(origin) as stream:
+        assert stream.socket.getpeername() == ("127.0.0.1", server.port)
+    assert vetted == names.table["two.test"]
     assert names.asked.count("two.test") == 1
 
     def refuse_the_first(address):
@@ -206,8 +207,6 @@ async def test_the_next_address_is_tried_and_only_vetted_ones_are(scripted, name
 
     for proxy in None, f"127.0.0.1:{server.port}":
         with pytest.raises(LookupError):
-            await fetch(
-                Dialer(LinkOptions(proxy=proxy), vet=refuse_the_first), "GET", url, max_bytes=5
-            )
+            await Dialer(LinkOptions(proxy=proxy), vet=refuse_the_first).dial(origin)
     await trio.testing.wait_all_tasks_blocked()
     assert len(server.streams) == 1

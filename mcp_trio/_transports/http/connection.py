@@ -113,7 +113,7 @@ class Connection:
                 await self._fill()
         return b""
 
-    def revive(self) -> bool:
+    def prepare_for_reuse(self) -> bool:
         """Get ready for another request, unless the peer has closed or has more to say.
 
         If only the end of the last body is missing, `in_body` stays set, and a later try may work.

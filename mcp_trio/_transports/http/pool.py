@@ -7,7 +7,6 @@ may have reached the server is sent again only if the caller says that it is rep
 import math
 from collections import deque
 from collections.abc import Mapping
-from typing import NamedTuple
 
 import h11
 import trio
@@ -19,7 +18,7 @@ from ..dialer import Dialer
 from ..streams import EagerStream
 from .connection import Connection, ReplyHead
 from .headers import USER_AGENT, checked_headers, decode_headers
-from .url import Origin, Url
+from .url import Origin
 
 # Node and uvicorn close an idle connection after 5 s, and a call that crossed the close is lost.
 _MAX_IDLE_SECONDS = 4
@@ -174,7 +173,7 @@ class Pool:
             self._discard(idle.popleft())
         for index in reversed(range(len(idle))):
             connection = idle[index]
-            if connection.revive():
+            if connection.prepare_for_reuse():
                 del idle[index]
                 return connection
             if not connection.in_body or now - connection.idle_since > _LATE_END_SECONDS:
@@ -194,32 +193,3 @@ class Pool:
     def _discard(self, connection: Connection) -> None:
         self._open.discard(connection)
         connection.close()
-
-
-class Fetched(NamedTuple):
-    status: int
-    headers: Mapping[str, str]
-    """Names in lower case."""
-    body: bytes
-
-
-async def fetch(
-    dialer: Dialer,
-    method: str,
-    url: str,
-    headers: Mapping[str, str] | None = None,
-    body: bytes = b"",
-    *,
-    max_bytes: int,
-) -> Fetched:
-    """One request on a connection of its own. It follows no redirect, and has no timeout.
-
-    A bad URL or header raises `ValueError`, and any other failure is a `TransportError`.
-    """
-    origin, target = Url.parse(url)
-    pool = Pool(dialer, origin)
-    try:
-        response = await pool.request(method, target, headers or {}, body)
-        return Fetched(response.status, response.headers, await Body(response, max_bytes).read())
-    finally:
-        pool.close()

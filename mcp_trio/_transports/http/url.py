@@ -1,5 +1,6 @@
-"""A URL in the parts that an HTTP client needs."""
+"""URLs and hosts, in the parts that an HTTP client needs."""
 
+import ipaddress
 import re
 from typing import NamedTuple
 from urllib.parse import quote, urlsplit
@@ -14,6 +15,26 @@ def authority(host: str, port: int | None) -> str:
     return bracketed if port is None else f"{bracketed}:{port}"
 
 
+def parse_address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    """The address that `host` spells, if it does. IPv4 mapped into IPv6 comes out as IPv4."""
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return None
+    return getattr(address, "ipv4_mapped", None) or address
+
+
+def is_within(host: str, domain: str) -> bool:
+    return f".{host.lower().removesuffix('.')}".endswith(f".{domain}")
+
+
+def is_loopback(host: str) -> bool:
+    """Whether a host is this machine by its very spelling. No name is resolved."""
+    if address := parse_address(host):
+        return address.is_loopback
+    return is_within(host, "localhost")
+
+
 class Origin(NamedTuple):
     secure: bool
     host: str
@@ -22,9 +43,8 @@ class Origin(NamedTuple):
 
     @property
     def host_header(self) -> str:
-        return authority(
-            self.host, None if self.port == (443 if self.secure else 80) else self.port
-        )
+        is_default = self.port == (443 if self.secure else 80)
+        return authority(self.host, None if is_default else self.port)
 
 
 class Url(NamedTuple):
@@ -47,7 +67,8 @@ class Url(NamedTuple):
         return cls(Origin(secure, host, port), quote(target, safe="%/?:@!$&'()*+,;=[]"))
 
     def __str__(self) -> str:
-        return f"http{'s' * self.origin.secure}://{self.origin.host_header}{self.target}"
+        scheme = "https" if self.origin.secure else "http"
+        return f"{scheme}://{self.origin.host_header}{self.target}"
 
     @property
     def label(self) -> str:

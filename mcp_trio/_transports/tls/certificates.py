@@ -1,6 +1,5 @@
 """Loading certificates and keys, and saying why one is refused."""
 
-import ipaddress
 import os
 import ssl
 import sys
@@ -14,6 +13,8 @@ from service_identity.cryptography import (
     verify_certificate_hostname,
     verify_certificate_ip_address,
 )
+
+from ..http.url import parse_address
 
 Pem = str | os.PathLike[str] | bytes
 """The path of a PEM file, or its contents."""
@@ -40,17 +41,9 @@ def describe_refusal(code: int, detail: str = "") -> str:
     return f"the certificate {verdict}: {detail}" if detail else f"the certificate {verdict}"
 
 
-def is_address(host: str) -> bool:
-    try:
-        ipaddress.ip_address(host)
-    except ValueError:
-        return False
-    return True
-
-
 def covers(certificate: x509.Certificate, host: str) -> bool:
     """Whether a name or an address is among the certificate's subject alternative names."""
-    verify = verify_certificate_ip_address if is_address(host) else verify_certificate_hostname
+    verify = verify_certificate_ip_address if parse_address(host) else verify_certificate_hostname
     try:
         verify(certificate, host)
     except (CertificateError, VerificationError, ValueError):
@@ -67,7 +60,7 @@ def new_context(min_version: int) -> SSL.Context:
     return context
 
 
-def present(
+def use_identity(
     context: SSL.Context, cert: Pem, key: Pem | None, password: str | None
 ) -> x509.Certificate:
     """Give a context its own chain and key, and return the leaf."""

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from OpenSSL import SSL, crypto
 
+from ..http.url import parse_address
 from ..streams import SocketStream
 from . import certificates
 from .certificates import Pem
@@ -41,7 +42,7 @@ class ClientTls:
         else:
             certificates.trust(context, ca)
         if cert is not None:
-            certificates.present(context, cert, key, password)
+            certificates.use_identity(context, cert, key, password)
 
 
 def check_client_tls(tls: object) -> None:
@@ -69,7 +70,7 @@ async def connect_tls(
         connection.set_app_data(host)
         if alpn:
             connection.set_alpn_protos([protocol.encode() for protocol in alpn])
-        if not certificates.is_address(host):
+        if not parse_address(host):
             connection.set_tlsext_host_name(host.encode())
     secured = TlsStream(stream, session)
     await secured.handshake()

@@ -103,7 +103,7 @@ class ServerTls:
             context.set_verify(SSL.VERIFY_PEER | SSL.VERIFY_FAIL_IF_NO_PEER_CERT)
             for authority in certificates.trust(context, self._client_ca):
                 context.add_client_ca(authority)
-        return certificates.present(context, cert, key, self._password), context
+        return certificates.use_identity(context, cert, key, self._password), context
 
 
 def _choose_protocol(connection: SSL.Connection, offered: list[bytes]) -> Any:

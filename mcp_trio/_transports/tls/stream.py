@@ -113,7 +113,7 @@ class TlsStream(EagerStream):
     async def send_eof(self) -> None:
         await trio.lowlevel.checkpoint()
         self._check_open()
-        self._notify_close()
+        self._send_close_notify()
         try:
             socket.socket.shutdown(self.socket, socket.SHUT_WR)  # an SSLSocket's own drops TLS
         except OSError as error:
@@ -121,11 +121,11 @@ class TlsStream(EagerStream):
 
     def close(self) -> None:
         if self.socket.fileno() >= 0:
-            self._notify_close()
+            self._send_close_notify()
         self._readable = self._writable = -1
         self._transport.close()
 
-    def _notify_close(self) -> None:
+    def _send_close_notify(self) -> None:
         try:
             self._session.shutdown()
         except FAILURES as error:  # a courtesy, which a peer that has gone does without
