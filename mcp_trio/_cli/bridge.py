@@ -10,8 +10,8 @@ from .._protocol.errors import McpError
 from .._transports.bridge import bridge_to
 from .._transports.command import Command
 from .._transports.stdio import claim_standard_streams
-from .serving import SECRET_VARIABLES, Serving, serving_options
-from .targets import Destination, target_options
+from .serving import SECRET_VARIABLES, ServingOptions, serving_options
+from .targets import TargetOptions, target_options
 from .terminal import Failure, log_to_stderr
 
 
@@ -21,12 +21,12 @@ from .terminal import Failure, log_to_stderr
 @serving_options
 def command(**values: Any) -> None:
     """Serve TARGET on other transports: on stdio unless --listen is given."""
-    destination = Destination.take_from(values)
-    serving = Serving(**values)
+    given = TargetOptions.take_from(values)
+    serving = ServingOptions(**values)
     endpoints = serving.endpoints()
     if "stdio" in serving.addresses:
         claim_standard_streams()  # a Python file may print while it is imported
-    target, options = destination.resolve(browser=True)
+    target, options = given.resolve(browser=True)
     if isinstance(target, Command):
         target.max_restarts = sys.maxsize
         target.env = {k: v for k, v in target.env.items() if k not in SECRET_VARIABLES}

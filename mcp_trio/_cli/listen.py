@@ -2,7 +2,7 @@
 
 import click
 
-from .._protocol.methods import EVENT_TYPES
+from .._protocol.methods import EVENT_TYPES, list_changes
 from ..types import ResourceUpdated, SubscriptionFilter
 from .session import Session, uses_server
 from .terminal import Failure, note, one_line
@@ -35,11 +35,5 @@ async def command(session: Session, uris: tuple[str, ...]) -> None:
 
 
 def _described(granted: SubscriptionFilter) -> list[str]:
-    lists = {
-        "tools": granted.tools_list_changed,
-        "prompts": granted.prompts_list_changed,
-        "resources": granted.resources_list_changed,
-    }
-    return [name for name, is_granted in lists.items() if is_granted] + (
-        granted.resource_subscriptions or []
-    )
+    lists = [method.split("/")[1] for method in list_changes(granted)]
+    return lists + (granted.resource_subscriptions or [])

@@ -1,7 +1,7 @@
 """A progress bar on stderr, which appears at the first report and only on a terminal."""
 
 import sys
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING
 
 from ..types import Progress
 from .terminal import one_line
@@ -13,12 +13,6 @@ if TYPE_CHECKING:
 class ProgressBar:
     def __init__(self) -> None:
         self._bar: rich.progress.Progress | None = None
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.hide()
 
     def update(self, report: Progress) -> None:
         if self._bar is None:

@@ -11,7 +11,7 @@ import os
 import socket
 import sys
 from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -137,7 +137,7 @@ class _ReloadableExchange:
         self.inner.close()
 
     async def explain(self, error: ConnectionLost) -> ConnectionLost:
-        """A call fails at once, with the child's last words. A listen waits for the mended one."""
+        """A call fails at once, with the child's stderr. A listen waits for the next child."""
         if self._is_listen:
             await self._outdated.wait()
         return Interrupted("The server was reloaded") if self._outdated.is_set() else error
@@ -146,7 +146,5 @@ class _ReloadableExchange:
 def _drop_bytecode(paths: Sequence[str]) -> None:
     """Python would not notice an edit that keeps the size, within the same second."""
     for path in paths:
-        try:
+        with suppress(OSError):
             os.unlink(importlib.util.cache_from_source(path))
-        except OSError:
-            pass

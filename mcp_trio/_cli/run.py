@@ -8,7 +8,7 @@ import click
 from .._server.backend import Backend
 from .._server.keys import Keys
 from .apps import App
-from .serving import Serving, serving_options
+from .serving import ServingOptions, serving_options
 from .terminal import Failure, Misuse, is_from_library, log_to_stderr, note
 
 
@@ -28,7 +28,7 @@ def command(
     app: str, workers: int | None, backend: str | None, reload: bool, **options: Any
 ) -> None:
     """Serve a Python file, on stdio or on the addresses given."""
-    found, serving = App.require(app), Serving(**options)
+    found, serving = App.require(app), ServingOptions(**options)
     endpoints = serving.endpoints()
     if reload and workers:
         raise Misuse("--reload restarts one process, so it cannot go with --workers")

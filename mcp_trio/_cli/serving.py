@@ -73,7 +73,7 @@ serving_options = with_options(
 
 
 @dataclass(frozen=True, kw_only=True)
-class Serving:
+class ServingOptions:
     """The values of `serving_options`."""
 
     listen: tuple[str, ...]

@@ -20,7 +20,7 @@ from ..types import ElicitRequestParams, ElicitResult, LogMessage
 from .output import Output
 from .progress import ProgressBar
 from .questions import ask
-from .targets import Destination, target_options
+from .targets import TargetOptions, target_options
 from .terminal import Failure, Misuse, harmless_json, is_from_library, log_to_stderr, note, one_line
 
 _INTERRUPTED = 130
@@ -40,24 +40,26 @@ def uses_server(verb: Callable[..., Awaitable[None]]) -> Callable[..., None]:
     @click.option("--json", "as_json", is_flag=True, help="Print the protocol's own JSON.")
     @functools.wraps(verb)
     def run(as_json: bool, **values: Any) -> None:
-        destination = Destination.take_from(values)
+        given = TargetOptions.take_from(values)
         with open(os.dup(1), "w", encoding="utf-8") as results:
             os.dup2(2, 1)  # a server in this process may print, or start programs that do
             sys.stdout = sys.stderr
-            target, options = destination.resolve()
+            target, options = given.resolve()
             log_to_stderr("warning")
             for area in "mcp_trio.http", "mcp_trio.proxy":  # the failure says it all
                 logging.getLogger(area).setLevel(logging.ERROR)
             output = Output(results, as_json=as_json)
             try:
-                trio.run(_converse, target, options, output, functools.partial(verb, **values))
+                trio.run(
+                    _connect_and_run, target, options, output, functools.partial(verb, **values)
+                )
             except BaseException as error:
                 raise _explained(sole_error(error), output) from None
 
     return run
 
 
-async def _converse(
+async def _connect_and_run(
     target: Target,
     options: ConnectOptions,
     output: Output,
@@ -71,8 +73,10 @@ async def _converse(
 
     options = options | {"on_elicit": on_elicit, "on_log": _show_log, "log_level": "info"}
     async with connect(target, **options) as client:
-        with progress:
+        try:
             await verb(Session(client, output, progress))
+        finally:
+            progress.hide()
 
 
 def _explained(error: BaseException, output: Output) -> BaseException:

@@ -62,7 +62,7 @@ target_options = with_options(
 
 
 @dataclass(frozen=True, kw_only=True)
-class Destination:
+class TargetOptions:
     """The values of `target_options`."""
 
     target: str

@@ -34,14 +34,14 @@ from .terminal import Failure, Misuse, note
 logger = logging.getLogger("mcp_trio.workers")
 
 _CONTROL_VARIABLE = "MCP_TRIO_WORKER"
-_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.1, 10.0
+_FIRST_PAUSE_SECONDS, _MAX_PAUSE_SECONDS = 0.1, 10.0
 # A worker that has served for this long did not die of starting, so the pause begins anew.
 _STEADY_SECONDS = 10
 # Beyond its graces, before a worker that has not ended is killed.
 _SLACK_SECONDS = 3
 
 
-class _Orders(NamedTuple):
+class _Inheritance(NamedTuple):
     secrets: list[bytes]
     descriptors: list[list[int]]
 
@@ -77,9 +77,9 @@ class _Worker:
         self._control = _inherit(control)
         self._engine: Engine | None = None
         with self._control.makefile("rb") as file:
-            orders = msgspec.json.decode(file.readline(), type=_Orders)
-        server._core.keys = Keys(orders.secrets)
-        self._sockets = [list(map(_inherit, group)) for group in orders.descriptors]
+            inheritance = msgspec.json.decode(file.readline(), type=_Inheritance)
+        server._core.keys = Keys(inheritance.secrets)
+        self._sockets = [list(map(_inherit, group)) for group in inheritance.descriptors]
 
     async def run(self, task_status: trio.TaskStatus[Running]) -> None:
         with self._control:
@@ -111,7 +111,7 @@ def _inherit(descriptor: int) -> socket.socket:
 
 
 class _Supervisor:
-    _orders: _Orders
+    _inheritance: _Inheritance
 
     def __init__(self, core: Core, folder: str) -> None:
         self._core = core
@@ -123,7 +123,7 @@ class _Supervisor:
     async def run(self, endpoints: Sequence[NetworkEndpoint | Unix], count: int) -> None:
         with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
             async with open_background() as background:
-                background.start_soon(self._obey, signals)
+                background.start_soon(self._pass_on_signals, signals)
                 async with open_background() as workers:
                     with ExitStack() as sockets:  # closed first, so that nobody waits in a backlog
                         async with open_background() as starting:
@@ -142,7 +142,7 @@ class _Supervisor:
         # This engine never runs. With it, binding checks all that a worker's would.
         bound = await bind(endpoints, Engine(Lifetime(self._core)), sockets)
         descriptors = [[listener.fileno() for listener in one.sockets] for one in bound]
-        self._orders = _Orders(self._core.keys.secrets, descriptors)
+        self._inheritance = _Inheritance(self._core.keys.secrets, descriptors)
         ready = trio.Semaphore(0)
         for batch in (1, count - 1):  # one goes ahead, so that a mistake is reported once
             for _ in range(batch):
@@ -152,7 +152,7 @@ class _Supervisor:
         for one in bound:
             note(f"listening on {one.url}")
 
-    async def _obey(self, signals: AsyncIterator[int]) -> None:
+    async def _pass_on_signals(self, signals: AsyncIterator[int]) -> None:
         await anext(signals)
         self._stopping.set()
         await anext(signals)
@@ -176,7 +176,7 @@ class _Supervisor:
                 pause = _FIRST_PAUSE_SECONDS
             logger.error("A worker %s. Starting another in %g s", fate, pause)
             await trio.sleep(pause)
-            pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+            pause = min(2 * pause, _MAX_PAUSE_SECONDS)
 
     async def _run_one(self, ready: trio.Semaphore | None) -> tuple[str, float | None]:
         """How a worker ended, and for how long it served. Cancelling this drains it."""
@@ -191,10 +191,10 @@ class _Supervisor:
                     if ready:
                         ready.release()
             except ConnectionError:
-                pass  # it died with its orders unread
+                pass  # it died before it read what we sent
 
         with ours, theirs:
-            await trio.SocketStream(ours).send_all(msgspec.json.encode(self._orders) + b"\n")
+            await trio.SocketStream(ours).send_all(msgspec.json.encode(self._inheritance) + b"\n")
             process = await self._spawn(theirs.fileno())
             self._processes.add(process)
             try:
@@ -209,7 +209,7 @@ class _Supervisor:
 
     async def _spawn(self, control: int) -> trio.Process:
         posix_options: dict[str, Any] = {
-            "pass_fds": [control, *(fd for group in self._orders.descriptors for fd in group)],
+            "pass_fds": [control, *(fd for group in self._inheritance.descriptors for fd in group)],
             "start_new_session": True,  # Ctrl-C reaches the supervisor alone
         }
         return await trio.lowlevel.open_process(
