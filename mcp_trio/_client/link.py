@@ -8,7 +8,7 @@ import math
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import AbstractAsyncContextManager, contextmanager
 from dataclasses import dataclass, field
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Protocol, final, runtime_checkable
 
 import trio
 
@@ -19,6 +19,7 @@ from .._protocol.methods import LISTEN
 from ..types import InputRequest, JsonObject
 
 
+@final
 @dataclass(slots=True)
 class Diagnostics:
     """Pass one to a call to learn how it was carried, whether or not it succeeds."""

@@ -42,6 +42,7 @@ class Telemetry:
         self._client = Side(tracer, trace.SpanKind.CLIENT, _durations(meter, "client"))
 
     async def __call__(self, request: Request, call_next: CallNext) -> Any:
+        """Run one request inside its span. This is for the server to call."""
         ambient = trace.get_current_span().get_span_context()
         carrier = {key: value for key, value in request.ctx.meta.items() if isinstance(value, str)}
         token = context.attach(propagate.extract(carrier, context.get_current()))
@@ -63,7 +64,7 @@ class Telemetry:
             context.detach(token)
 
     def wrap_link(self, link: Link, target: object) -> Link:
-        """The hook that `connect` calls."""
+        """Trace a link's requests. This is for `connect` to call."""
         return TracedLink(self._client, link, target)
 
     def _begin_serving(self, request: Request, ambient: trace.SpanContext) -> Operation:

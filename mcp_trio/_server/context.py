@@ -58,6 +58,7 @@ _SEVERITY = {level: rank for rank, level in enumerate(get_args(LoggingLevel))}
 _CREDENTIAL_HEADERS = {"authorization", "proxy-authorization", "dpop", "cookie", "mcp-session-id"}
 
 
+@final
 @dataclass(frozen=True, slots=True)
 class ClientInfo:
     """What the client says of itself. Nobody has verified it."""
@@ -185,7 +186,10 @@ class Context(Generic[StateT]):
         return call.inquiry.ask(questions)
 
     async def start_task(self) -> bool:
-        """Go on as a task, if the client can follow one. Returns whether this call now is one."""
+        """Go on as a task, if the client can follow one. Returns whether this call now is one.
+
+        If this is cancelled, no task has been made.
+        """
         await trio.lowlevel.checkpoint()
         if self._call.inquiry:
             await self._call.inquiry.unparked()

@@ -93,6 +93,7 @@ class Sample(Question[types.CreateMessageResult]):
         self.request = types.CreateMessageRequest(params)
 
     def read(self, response: object) -> types.CreateMessageResult:
+        """The model's message. A refusal raises `Declined`, and an invalid one `ValueError`."""
         return _convert(response, types.CreateMessageResult)
 
 
@@ -104,6 +105,7 @@ class Roots(Question[list[types.Root]]):
         self.request = types.ListRootsRequest({})
 
     def read(self, response: object) -> list[types.Root]:
+        """The roots. A refusal raises `Declined`, and an invalid answer `ValueError`."""
         return _convert(response, types.ListRootsResult).roots
 
 

@@ -36,10 +36,12 @@ class RateLimit:
 
     @property
     def capacity(self) -> int:
+        """How many calls may come at once."""
         return self.count if self.burst is None else self.burst
 
     @property
     def per_second(self) -> float:
+        """The steady rate."""
         return self.count / self.period
 
 

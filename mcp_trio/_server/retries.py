@@ -63,8 +63,8 @@ def typed_responses(request: Request) -> dict[str, InputResponse]:
     for key, response in responses_in(request).items():
         try:
             members = msgspec.convert(response, dict)
-            if tell := next((tell for tell in _RESPONSE_TYPES if tell in members), None):
-                typed[key] = msgspec.convert(members, _RESPONSE_TYPES[tell])
+            if marker := next((name for name in _RESPONSE_TYPES if name in members), None):
+                typed[key] = msgspec.convert(members, _RESPONSE_TYPES[marker])
         except msgspec.ValidationError as error:
             message = f"Invalid params: inputResponses {quoted(key)}: {error}"
             raise RpcError(INVALID_PARAMS, message) from None

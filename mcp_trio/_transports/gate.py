@@ -13,7 +13,7 @@ import traceback
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol, final
 
 import trio
 
@@ -26,8 +26,10 @@ from .guard import JSON_TYPE, Head, Refusal, Response
 
 logger = logging.getLogger("mcp_trio.auth")
 
-MAX_REMEMBERED_TOKENS = 4096  # Past this, the oldest is verified again when it next comes.
-VERIFY_TIMEOUT = 30  # For a verifier to answer, with the requests that it makes.
+# Past this, the oldest is verified again when it next comes.
+_MAX_REMEMBERED_TOKENS = 4096
+# For a verifier to answer, with the requests that it makes.
+_VERIFY_SECONDS = 30
 
 _WEB_URL = re.compile(r"https?://[^/]", re.IGNORECASE)
 _NOT_QUOTABLE = re.compile(r"[^ !#-\[\]-~]")
@@ -64,6 +66,7 @@ class ProofPolicy(Protocol):
         """Raise `InvalidProof` unless the request proves possession of the key, afresh."""
 
 
+@final
 @dataclass(frozen=True)
 class ResourceServer:
     """A verifier with more settings. Give either one to an endpoint as `auth=`."""
@@ -98,6 +101,13 @@ def words(value: str | Iterable[str]) -> tuple[str, ...]:
     return tuple(value.split() if isinstance(value, str) else value)
 
 
+class _Verified(NamedTuple):
+    principal: Principal
+    until: float
+    bound_key: str | None
+    """The thumbprint of the DPoP key that the token is bound to."""
+
+
 class Gate:
     """Turns the head of a request into its principal, or into the challenge that refuses it."""
 
@@ -108,8 +118,7 @@ class Gate:
         self._schemes = ["Bearer"] if self._dpop is None or not self._dpop.required else []
         self._schemes += ["DPoP"] if self._dpop else []
         self._cache_for: float = getattr(self._settings.verifier, "cache_for", 0)
-        # By the whole header: the principal, until when, and the key that the token is bound to.
-        self._remembered: OrderedDict[str, tuple[Principal, float, str | None]] = OrderedDict()
+        self._remembered: OrderedDict[str, _Verified] = OrderedDict()  # by the whole header
 
         resource = self._settings.url or _default_resource(self._settings.verifier, url)
         origin, path = origin_and_path(resource)
@@ -132,9 +141,9 @@ class Gate:
 
     def recall(self, head: Head) -> Principal | None:
         """The principal of a bearer token that was admitted lately. Otherwise, call `admit`."""
-        entry = self._remembered.get(head.headers.get("authorization", ""))
-        if entry is not None and entry[2] is None and time.time() < entry[1]:
-            return entry[0]
+        verified = self._remembered.get(head.headers.get("authorization", ""))
+        if verified is not None and verified.bound_key is None and time.time() < verified.until:
+            return verified.principal
         return None
 
     async def admit(self, head: Head) -> Principal:
@@ -148,10 +157,10 @@ class Gate:
             raise Refusal(self._challenge(400, "invalid_request", reason, self._schemes))
 
         try:
-            entry = self._remembered.get(header)
-            if entry is None or time.time() >= entry[1]:
-                entry = await self._verify(scheme, token)
-            principal, _, bound_key = entry
+            verified = self._remembered.get(header)
+            if verified is None or time.time() >= verified.until:
+                verified = await self._verify(scheme, token)
+            principal, _, bound_key = verified
             if self._dpop and bound_key is not None:
                 await self._dpop.check(head, self._urls, token, bound_key, self._engine)
         except InvalidToken as error:
@@ -172,8 +181,8 @@ class Gate:
         if not principal.scopes >= set(self._settings.scopes):
             raise Refusal(self.insufficient_scope(head, ()))
         if self._cache_for:
-            self._remembered[header] = entry
-            if len(self._remembered) > MAX_REMEMBERED_TOKENS:
+            self._remembered[header] = verified
+            if len(self._remembered) > _MAX_REMEMBERED_TOKENS:
                 self._remembered.popitem(last=False)
         return principal
 
@@ -188,10 +197,10 @@ class Gate:
         name = head.headers.get("authorization", "").partition(" ")[0].lower()
         return "Bearer" if name == "bearer" else "DPoP" if name == "dpop" and self._dpop else None
 
-    async def _verify(self, scheme: str, token: str) -> tuple[Principal, float, str | None]:
+    async def _verify(self, scheme: str, token: str) -> _Verified:
         if scheme not in self._schemes:
             raise InvalidToken("This server takes only DPoP-bound tokens")
-        with trio.fail_after(VERIFY_TIMEOUT):
+        with trio.fail_after(_VERIFY_SECONDS):
             principal = await self._settings.verifier(token)
         if principal is None:
             raise InvalidToken("The token is not valid")
@@ -209,7 +218,8 @@ class Gate:
             raise InvalidToken("The token is bound to a key, so it is not a bearer token")
         if scheme == "DPoP" and not isinstance(bound_key, str):
             raise InvalidToken("The token is not bound to a DPoP key")
-        return self._with_implied(principal), min(expires_at, now + self._cache_for), bound_key
+        until = min(expires_at, now + self._cache_for)
+        return _Verified(self._with_implied(principal), until, bound_key)
 
     def _with_implied(self, principal: Principal) -> Principal:
         scopes, pending = set(principal.scopes), list(principal.scopes)
@@ -221,8 +231,10 @@ class Gate:
 
     def _describe(self, resource: str) -> bytes | None:
         issuer = getattr(self._settings.verifier, "issuer", None) or ""
-        servers = self._settings.authorization_servers or ([issuer] * bool(_WEB_URL.match(issuer)))
-        if not servers:  # Tokens are handed out some other way, and there is nothing to discover.
+        servers = self._settings.authorization_servers or (
+            [issuer] if _WEB_URL.match(issuer) else []
+        )
+        if not servers:  # tokens are handed out some other way, and there is nothing to discover
             return None
         document: dict[str, Any] = {
             "resource": resource,

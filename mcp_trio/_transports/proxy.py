@@ -8,6 +8,7 @@ import ipaddress
 import logging
 import re
 from collections.abc import Mapping
+from typing import final
 from urllib.parse import unquote_to_bytes, urlsplit
 
 import h11
@@ -23,6 +24,7 @@ logger = logging.getLogger("mcp_trio.proxy")
 _WITH_PORT = re.compile(r"(\[.*\]|[^:]*):([0-9]{1,5})")
 
 
+@final
 class Proxy:
     """An HTTP proxy, which carries each connection in a CONNECT tunnel.
 

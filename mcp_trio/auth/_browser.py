@@ -8,6 +8,7 @@ import webbrowser
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
+from typing import final
 from urllib.parse import urlencode, urlsplit
 
 import msgspec
@@ -15,13 +16,13 @@ import trio
 
 from .._nursery import open_background
 from .._protocol.errors import quoted
+from ._credentials import GrantRequest
 from ._discovery import IssuerMetadata
 from ._errors import AuthError
 from ._fetch import describe_error, require_secure
 from ._flows import OAuthFlow
 from ._loopback import response_in, serve_callback
 from ._oauth_client import Registration, TokenResponse, digest, first_offered
-from ._session import GrantRequest
 
 logger = logging.getLogger("mcp_trio.auth")
 
@@ -34,6 +35,7 @@ async def _open_browser(url: str) -> None:
     await trio.to_thread.run_sync(webbrowser.open, url, abandon_on_cancel=True)
 
 
+@final
 @dataclass(kw_only=True, eq=False)
 class BrowserSignIn(OAuthFlow):
     """A person signs in with a browser, and again if a call needs more scopes.

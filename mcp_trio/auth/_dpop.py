@@ -5,7 +5,7 @@ import secrets
 import time
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, final
 
 import jwt
 from cryptography.hazmat.primitives import serialization
@@ -19,10 +19,12 @@ from .._transports.guard import Head
 from ._keys import ASYMMETRIC_ALGORITHMS, private_key, public_jwk, thumbprint
 from ._oauth_client import digest
 
-PROOF_TYPE = "dpop+jwt"
-NONCE_PERIOD = 300  # A nonce is good until the end of the period after its own.
+_PROOF_TYPE = "dpop+jwt"
+# A nonce is good until the end of the period after its own.
+_NONCE_SECONDS = 300
 
 
+@final
 @dataclass(frozen=True, kw_only=True)
 class Dpop:
     """A server's DPoP settings. Whatever they are, a proof is accepted only once."""
@@ -39,6 +41,7 @@ class Dpop:
     async def check(
         self, head: Head, urls: Collection[str], token: str, bound_key: str, engine: Engine
     ) -> None:
+        """Refuse a request that has no fresh proof. This is for the endpoint to call."""
         claims = _signed_claims(head.headers.get("dpop", ""), bound_key)
         if claims["htm"] != head.method or not _names_one_of(claims["htu"], urls):
             raise InvalidProof("The proof is for another method or URL")
@@ -48,7 +51,7 @@ class Dpop:
         if not (isinstance(made, int | float) and now - self.max_age < made < now + self.max_age):
             raise InvalidProof(f"The proof's iat is over {self.max_age} s from the server's time")
         if self.nonces:
-            secret, period = engine.derive_key("dpop-nonce"), int(now // NONCE_PERIOD)
+            secret, period = engine.derive_key("dpop-nonce"), int(now // _NONCE_SECONDS)
             # The next period's is for a replica whose clock is a little ahead.
             nonces = [_nonce(secret, period + offset, bound_key) for offset in (0, -1, 1)]
             given = ascii(claims.get("nonce"))
@@ -65,8 +68,8 @@ def _signed_claims(proof: str, bound_key: str) -> dict[str, Any]:
     try:
         header = jwt.get_unverified_header(proof)
         key = public_jwk(header.get("jwk"))
-        if header.get("typ") != PROOF_TYPE:
-            raise InvalidProof(f"The proof's typ must be {PROOF_TYPE}")
+        if header.get("typ") != _PROOF_TYPE:
+            raise InvalidProof(f"The proof's typ must be {_PROOF_TYPE}")
         if thumbprint(header["jwk"]) != bound_key:
             raise InvalidProof("The token is bound to another key")
         required = ["jti", "htm", "htu", "iat", "ath"]
@@ -97,7 +100,7 @@ class Prover:
         self.pem = pem or _generate_key()
         self._key = private_key(self.pem).material
         jwk = ECAlgorithm.to_jwk(self._key.public_key(), as_dict=True)
-        self._header = {"typ": PROOF_TYPE, "jwk": jwk}
+        self._header = {"typ": _PROOF_TYPE, "jwk": jwk}
 
     def proof(self, method: str, url: str, nonce: str | None, token: str | None = None) -> str:
         claims = {

@@ -28,8 +28,8 @@ from ._errors import AuthError
 
 T = TypeVar("T")
 
-FETCH_TIMEOUT = 10
-MAX_DOCUMENT_BYTES = 1 * MIB
+FETCH_SECONDS = 10
+_MAX_DOCUMENT_BYTES = 1 * MIB
 
 # How far an address is from us. A server may lead us outwards, and never inwards.
 _NEVER, _LOOPBACK, _PRIVATE, _PUBLIC = range(4)
@@ -42,7 +42,7 @@ class _Refusal(msgspec.Struct):
 
 
 @dataclass(frozen=True)
-class Answer:
+class Fetched:
     url: str
     status: int
     headers: Mapping[str, str]
@@ -84,7 +84,7 @@ class Fetcher:
         self._nearest = _NEVER
         if self._server:
             # By its spelling alone: what a name resolves to is the server's to change.
-            self._nearest = max(_reach(self._server.host), _LOOPBACK)
+            self._nearest = max(_distance(self._server.host), _LOOPBACK)
             self._vetting = Dialer(options, vet=self._vet_host)
 
     def vet(self, url: str) -> None:
@@ -96,38 +96,38 @@ class Fetcher:
         if origin != self._server:
             self._vet_host(origin.host)
 
-    async def get(self, url: str) -> Answer:
+    async def get(self, url: str) -> Fetched:
         return await self._request("GET", url, {}, b"")
 
     async def post_form(
         self, url: str, form: Mapping[str, str], headers: Mapping[str, str]
-    ) -> Answer:
+    ) -> Fetched:
         headers = {"content-type": "application/x-www-form-urlencoded", **headers}
         return await self._request("POST", url, headers, urlencode(form).encode())
 
-    async def post_json(self, url: str, value: Any) -> Answer:
+    async def post_json(self, url: str, value: Any) -> Fetched:
         headers = {"content-type": "application/json"}
         return await self._request("POST", url, headers, encode(value))
 
     async def _request(
         self, method: str, url: str, headers: Mapping[str, str], body: bytes
-    ) -> Answer:
+    ) -> Fetched:
         headers = {"accept": "application/json", **headers}
         try:
             self.vet(url)
             origin, target = Url.parse(url)
             dialer = self._trusting if origin == self._server else self._vetting
-            with trio.fail_after(FETCH_TIMEOUT), closing(Pool(dialer, origin)) as pool:
+            with trio.fail_after(FETCH_SECONDS), closing(Pool(dialer, origin)) as pool:
                 response = await pool.request(method, target, headers, body)
-                data = await Body(response, MAX_DOCUMENT_BYTES).read()
+                data = await Body(response, _MAX_DOCUMENT_BYTES).read()
         except (TransportError, ValueError) as error:
             raise AuthError(f"Cannot fetch {quoted(url)}: {error}") from error
         except trio.TooSlowError:
-            raise AuthError(f"{quoted(url)} did not answer in {FETCH_TIMEOUT} s") from None
-        return Answer(url, response.status, response.headers, data.removeprefix(BYTE_ORDER_MARK))
+            raise AuthError(f"{quoted(url)} did not answer in {FETCH_SECONDS} s") from None
+        return Fetched(url, response.status, response.headers, data.removeprefix(BYTE_ORDER_MARK))
 
     def _vet_host(self, host: str) -> None:
-        if _reach(host) < self._nearest:
+        if _distance(host) < self._nearest:
             raise AuthError(
                 f"The server leads to {host}, which is not a public address. If your "
                 "authorization server is there, name it to the flow with issuer="
@@ -144,7 +144,7 @@ def require_secure(url: str) -> Url:
     return parsed
 
 
-def _reach(host: str) -> int:
+def _distance(host: str) -> int:
     if is_loopback(host):
         return _LOOPBACK
     address = parse_address(host)
@@ -153,9 +153,9 @@ def _reach(host: str) -> int:
     if isinstance(address, ipaddress.IPv6Address):
         carried = ipaddress.IPv4Address(address.packed[-4:]) if address in _NAT64 else None
         if inner := carried or address.sixtofour:
-            return _reach(str(inner))
+            return _distance(str(inner))
     if address.is_link_local or address.is_multicast or address.is_unspecified:
-        return _NEVER  # Clouds serve a machine's own credentials at a link-local address.
+        return _NEVER  # clouds serve a machine's own credentials at a link-local address
     return _PUBLIC if address.is_global else _PRIVATE
 
 

@@ -8,7 +8,7 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
-from typing import ClassVar
+from typing import ClassVar, final
 from weakref import WeakValueDictionary
 
 import trio
@@ -16,14 +16,14 @@ import trio
 from .._client.link import LinkOptions
 from .._transports.credentials import Credentials, canonical
 from .._transports.gate import words
+from ._credentials import GrantRequest, OAuthCredentials
 from ._discovery import discover_issuer
 from ._errors import AuthError
 from ._fetch import require_secure
 from ._oauth_client import Registration, TokenEndpoint, TokenResponse
-from ._session import GrantRequest, Session
 from ._stores import MemoryStore, TokenStore
 
-JWT_BEARER = "urn:ietf:params:oauth:grant-type:jwt-bearer"
+_JWT_BEARER = "urn:ietf:params:oauth:grant-type:jwt-bearer"
 
 # A JWT itself, a file that is read each time, or an async function that is called each time.
 JwtSource = str | os.PathLike[str] | Callable[[], Awaitable[str]]
@@ -74,13 +74,15 @@ class OAuthFlow(ABC):
         self._locks: WeakValueDictionary[str, trio.Lock] = WeakValueDictionary()
 
     def credentials_for(self, url: str, options: LinkOptions) -> Credentials:
+        """The tokens of one link. This is for `connect` to call."""
         lock = self._locks.setdefault(canonical(url), trio.Lock())
-        return Session(self, url, options, lock)
+        return OAuthCredentials(self, url, options, lock)
 
     @abstractmethod
     async def _grant(self, request: GrantRequest) -> TokenResponse: ...
 
 
+@final
 @dataclass(kw_only=True, eq=False)
 class ClientCredentials(OAuthFlow):
     """A program that acts for itself.
@@ -98,6 +100,7 @@ class ClientCredentials(OAuthFlow):
         return await request.endpoint.request(self._client, form)
 
 
+@final
 @dataclass(kw_only=True, eq=False)
 class WorkloadIdentity(OAuthFlow):
     """A workload that trades the JWT from its platform for a token from `issuer` (RFC 7523)."""
@@ -106,10 +109,11 @@ class WorkloadIdentity(OAuthFlow):
     """The JWT, the `Path` of a file that holds it, or an async function that gives it."""
 
     async def _grant(self, request: GrantRequest) -> TokenResponse:
-        form = {"grant_type": JWT_BEARER, "assertion": await _read(self.token), **request.target}
+        form = {"grant_type": _JWT_BEARER, "assertion": await _read(self.token), **request.target}
         return await request.endpoint.request(self._client, form)
 
 
+@final
 @dataclass(kw_only=True, eq=False)
 class EnterpriseSignIn(OAuthFlow):
     """A user who has already signed in to their organization's identity provider.
@@ -140,7 +144,7 @@ class EnterpriseSignIn(OAuthFlow):
         }
         client = Registration(self.idp_client_id, self.idp_client_secret)
         grant = await provider.request(client, exchange)
-        form = {"grant_type": JWT_BEARER, "assertion": grant.access_token, **request.target}
+        form = {"grant_type": _JWT_BEARER, "assertion": grant.access_token, **request.target}
         return await request.endpoint.request(self._client, form)
 
 

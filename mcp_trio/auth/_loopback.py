@@ -13,9 +13,11 @@ import trio
 from .._protocol.limits import KIB
 from .._transports.streams import STREAM_ERRORS
 
-MAX_CONNECTIONS = 64  # Browsers open a few that they never use.
-HEAD_TIMEOUT = 10
-MAX_HEAD_BYTES = 256 * KIB  # It carries the cookies of everything else that is served locally.
+# Browsers open a few that they never use.
+_MAX_CONNECTIONS = 64
+_HEAD_SECONDS = 10
+# A head carries the cookies of everything else that is served locally.
+_MAX_HEAD_BYTES = 256 * KIB
 
 _DONE = b"You can close this page and go back to the program.\n"
 _UNEXPECTED = b"This is not the sign-in that the program is waiting for.\n"
@@ -31,14 +33,14 @@ def response_in(url: str, state: str) -> dict[str, str] | None:
 async def serve_callback(
     listener: trio.SocketListener, state: str, responses: trio.MemorySendChannel[dict[str, str]]
 ) -> None:
-    """Answer requests until cancelled, and pass on each authorization response."""
-    slots = trio.Semaphore(MAX_CONNECTIONS)
+    """Fetched requests until cancelled, and pass on each authorization response."""
+    slots = trio.Semaphore(_MAX_CONNECTIONS)
 
     async def handle(stream: trio.SocketStream) -> None:
         response = None
         try:
-            with trio.move_on_after(HEAD_TIMEOUT), stream.socket:
-                connection = h11.Connection(h11.SERVER, MAX_HEAD_BYTES)
+            with trio.move_on_after(_HEAD_SECONDS), stream.socket:
+                connection = h11.Connection(h11.SERVER, _MAX_HEAD_BYTES)
                 while (request := connection.next_event()) is h11.NEED_DATA:
                     connection.receive_data(await stream.receive_some())
                 if isinstance(request, h11.Request):

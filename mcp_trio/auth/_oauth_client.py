@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from ._dpop import Prover
     from ._keys import Key
 
-ASSERTION_LIFETIME = 300
+_ASSERTION_SECONDS = 300
 _ASSERTION_TYPE = "urn:ietf:params:oauth:client-assertion-type:jwt-bearer"
 _SECRET_METHODS = ("client_secret_basic", "client_secret_post", "none")
 
@@ -63,7 +63,7 @@ class TokenEndpoint:
 
     async def request(self, client: Registration, form: Mapping[str, str]) -> TokenResponse:
         url = self.metadata.url("token_endpoint")
-        for _ in range(2):  # The first answer may only be a DPoP nonce.
+        for _ in range(2):  # the first answer may only be a DPoP nonce
             fields, headers = self._authenticate(client)
             if self.prover:
                 headers["dpop"] = self.prover.proof("POST", url, self._nonce)
@@ -101,7 +101,7 @@ class TokenEndpoint:
             "aud": self.metadata.issuer,
             "jti": secrets.token_urlsafe(16),
             "iat": now,
-            "exp": now + ASSERTION_LIFETIME,
+            "exp": now + _ASSERTION_SECONDS,
         }
         offered = self.metadata.token_endpoint_auth_signing_alg_values_supported
         algorithm = first_offered(key.algorithms, offered)

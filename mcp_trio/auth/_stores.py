@@ -10,7 +10,7 @@ import tempfile
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, final
 
 import msgspec
 import trio
@@ -18,9 +18,11 @@ import trio
 from .._protocol import codec
 from ._errors import AuthError
 
-FORMAT_VERSION = 1
-LOCK_TIMEOUT = 60  # Well over the time that another process can spend on one refresh.
-_LOCK_RETRY = 0.02  # A blocking lock call could not be cancelled.
+_FORMAT_VERSION = 1
+# Well over the time that another process can spend on one refresh.
+_LOCK_SECONDS = 60
+# A blocking lock call could not be cancelled.
+_LOCK_RETRY_SECONDS = 0.02
 
 if sys.platform == "win32":
     import msvcrt
@@ -44,6 +46,7 @@ class TokenStore(Protocol):
         """
 
 
+@final
 class MemoryStore:
     """Keeps tokens for as long as this object lives. Each flow has its own by default."""
 
@@ -53,6 +56,7 @@ class MemoryStore:
 
     @asynccontextmanager
     async def open(self) -> AsyncIterator[dict[str, Any]]:
+        """Lend out the records, to one holder at a time."""
         async with self._lock:
             yield self._records
 
@@ -62,6 +66,7 @@ class _Contents(msgspec.Struct):
     tokens: dict[str, Any] = {}
 
 
+@final
 class FileStore:
     """Keeps tokens in a file that only its owner can read, and that processes can share.
 
@@ -78,6 +83,7 @@ class FileStore:
 
     @asynccontextmanager
     async def open(self) -> AsyncIterator[dict[str, Any]]:
+        """Lock and read the file, and write any changes at the end. Failure is `AuthError`."""
         try:
             self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             # The lock has a file of its own, because it would not survive a replacement.
@@ -90,7 +96,7 @@ class FileStore:
                     yield contents.tokens
                 finally:
                     if (after := codec.encode(contents)) != before:
-                        with trio.move_on_after(LOCK_TIMEOUT, shield=True):
+                        with trio.move_on_after(_LOCK_SECONDS, shield=True):
                             await trio.to_thread.run_sync(self._write, after)
             finally:
                 os.close(descriptor)
@@ -98,13 +104,13 @@ class FileStore:
             raise AuthError(f"Cannot use the token file {self.path}: {error}") from error
 
     async def _lock(self, descriptor: int) -> None:
-        with trio.move_on_after(LOCK_TIMEOUT):
+        with trio.move_on_after(_LOCK_SECONDS):
             while True:
                 try:
                     return _lock_nowait(descriptor)
                 except (BlockingIOError, PermissionError):
-                    await trio.sleep(_LOCK_RETRY)
-        raise AuthError(f"Another process has held {self.path} for over {LOCK_TIMEOUT} s")
+                    await trio.sleep(_LOCK_RETRY_SECONDS)
+        raise AuthError(f"Another process has held {self.path} for over {_LOCK_SECONDS} s")
 
     def _read(self) -> _Contents:
         try:
@@ -112,15 +118,15 @@ class FileStore:
         except FileNotFoundError:
             data = b""
         if not data:
-            return _Contents(FORMAT_VERSION)
+            return _Contents(_FORMAT_VERSION)
         try:
             contents = msgspec.json.decode(data, type=_Contents)
         except codec.DECODE_ERRORS as error:
             raise AuthError(f"{self.path} is not a token file: move or delete it") from error
-        if contents.version != FORMAT_VERSION:
+        if contents.version != _FORMAT_VERSION:
             raise AuthError(
                 f"{self.path} has format {contents.version}, and this version of mcp-trio reads "
-                f"format {FORMAT_VERSION}: upgrade, or use another file"
+                f"format {_FORMAT_VERSION}: upgrade, or use another file"
             )
         return contents
 

@@ -7,7 +7,8 @@ import msgspec
 
 from ._oauth_client import Registration, TokenResponse
 
-REFRESH_MARGIN = 60  # Before expiry, or half the token's life if that is less.
+# A token is renewed this long before it expires, or at half the token's life if that is less.
+_REFRESH_MARGIN_SECONDS = 60
 
 
 class Tokens(msgspec.Struct, kw_only=True, frozen=True):
@@ -34,7 +35,7 @@ class Tokens(msgspec.Struct, kw_only=True, frozen=True):
         return cls(
             access_token=response.access_token,
             is_bound=response.token_type.lower() == "dpop",
-            renew_at=now + max(life - REFRESH_MARGIN, life / 2) if life else None,
+            renew_at=now + max(life - _REFRESH_MARGIN_SECONDS, life / 2) if life else None,
             expires_at=now + life if life else None,
             refresh_token=response.refresh_token,
             scopes=scopes,

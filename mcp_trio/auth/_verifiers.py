@@ -8,7 +8,7 @@ import hmac
 import logging
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, final
 
 import jwt
 import trio
@@ -24,17 +24,23 @@ from ._keys import Key, key_set, public_keys, secret_key
 
 logger = logging.getLogger("mcp_trio.auth")
 
-CLOCK_SKEW = 60  # By which an issuer's clock may be ahead. Expiry is a deadline, and gets none.
-KEYS_MAX_AGE = 300  # After which keys are fetched again, so that a withdrawn one stops working.
-KEYS_MIN_INTERVAL = 10  # Between fetches, however many tokens with unknown keys arrive.
-KEYS_RETRY_PAUSE = 0.5  # After a fetch whose caller hung up, which bounds how many it can start.
-KEYS_GRACE = 3600  # For which the last keys stay in use while the issuer cannot be reached.
-MAX_INTROSPECTIONS = 64  # At once, since anyone can make us ask.
+# An issuer's clock may be this far ahead. Expiry is a deadline, and gets no leeway.
+_CLOCK_SKEW_SECONDS = 60
+# Keys are fetched again after this long, so that a withdrawn one stops working.
+_KEYS_FRESH_SECONDS = 300
+# The last keys stay in use for this long while the issuer cannot be reached.
+_KEYS_GRACE_SECONDS = 3600
+# Between fetches, however many tokens with unknown keys arrive.
+_FETCH_INTERVAL_SECONDS = 10
+# After a fetch whose caller hung up, which bounds how many it can start.
+_RETRY_PAUSE_SECONDS = 0.5
+# At once, since anyone can make us ask.
+_MAX_INTROSPECTIONS = 64
 
 KeySource = str | bytes | Mapping[str, Any]
 
 
-class _Issued:
+class _ClaimsVerifier:
     """The checks on the claims of a token, however they were obtained."""
 
     def __init__(self, issuer: str, audience: str | Sequence[str]) -> None:
@@ -42,14 +48,16 @@ class _Issued:
         self.audiences = (audience,) if isinstance(audience, str) else tuple(audience)
         if not (issuer and self.audiences and all(self.audiences)):
             raise ValueError("A verifier needs both an issuer and an audience")
-        self._accepted = {_fold(name) for name in self.audiences}
+        self._accepted = {_normalize_audience(name) for name in self.audiences}
 
     def _principal(self, claims: dict[str, Any]) -> Principal:
         if claims.get("iss") != self.issuer:
             raise InvalidToken("The token is from another issuer")
         audience = claims.get("aud")
         named = audience if isinstance(audience, list) else [audience]
-        if not any(isinstance(name, str) and _fold(name) in self._accepted for name in named):
+        if not any(
+            isinstance(name, str) and _normalize_audience(name) in self._accepted for name in named
+        ):
             raise InvalidToken(f"The token's audience is not {self.audiences[0]}")
         client_id = claims.get("client_id") or claims.get("azp") or claims.get("cid")
         subject = claims.get("sub") or client_id
@@ -63,14 +71,15 @@ class _Issued:
         return Principal(subject, self.issuer, client_id, scopes, expires_at, claims)
 
 
-def _fold(audience: str) -> str:
+def _normalize_audience(audience: str) -> str:
     """Take out what clients differ on in a URL: the case of its origin, and a lone root slash."""
     scheme, separator, rest = audience.partition("://")
     host, _, path = rest.partition("/")
     return f"{scheme.lower()}://{host.lower()}/{path}" if separator else audience
 
 
-class JwtVerifier(_Issued):
+@final
+class JwtVerifier(_ClaimsVerifier):
     """Accepts JWTs that `issuer` signed for `audience`, and that have an expiry.
 
     The issuer's keys are found through its metadata and kept fresh, unless you give one of
@@ -110,6 +119,7 @@ class JwtVerifier(_Issued):
             self._published = _PublishedKeys(issuer, jwks_url, fetcher)
 
     async def __call__(self, token: str) -> Principal:
+        """The token's principal. Raises `InvalidToken`, or `AuthError` if it cannot tell."""
         try:
             header = jwt.get_unverified_header(token)
             published = self._published
@@ -140,7 +150,7 @@ def _decode(token: str, header: Mapping[str, Any], keys: list[Key]) -> dict[str,
                     key.material,
                     key.algorithms,
                     {"require": ["exp", "iss", "aud"], "verify_aud": False},
-                    leeway=CLOCK_SKEW,
+                    leeway=_CLOCK_SKEW_SECONDS,
                 )
             except jwt.InvalidSignatureError:
                 continue
@@ -163,28 +173,29 @@ class _PublishedKeys:
     async def current(self) -> list[Key]:
         # Callers who hang up must not keep old keys in use, by seeming to fetch new ones.
         can_rely_on_another = self._lock.locked() and not self._cut_short
-        if _since(self._fetched_at) < (KEYS_GRACE if can_rely_on_another else KEYS_MAX_AGE):
+        max_age = _KEYS_GRACE_SECONDS if can_rely_on_another else _KEYS_FRESH_SECONDS
+        if _since(self._fetched_at) < max_age:
             return self._keys
         return await self.refreshed()
 
     async def refreshed(self) -> list[Key]:
         async with self._lock:
-            if _since(self._tried_at) >= KEYS_MIN_INTERVAL:
+            if _since(self._tried_at) >= _FETCH_INTERVAL_SECONDS:
                 if self._cut_short:
-                    await trio.sleep(KEYS_RETRY_PAUSE)
+                    await trio.sleep(_RETRY_PAUSE_SECONDS)
                 try:
-                    with trio.move_on_after(KEYS_MIN_INTERVAL):
+                    with trio.move_on_after(_FETCH_INTERVAL_SECONDS):
                         await self._fetch()
                 except trio.Cancelled:
                     self._cut_short = True
                     raise
                 self._tried_at, self._cut_short = trio.current_time(), False
-        if _since(self._fetched_at) >= KEYS_GRACE:
+        if _since(self._fetched_at) >= _KEYS_GRACE_SECONDS:
             raise AuthError(f"Cannot get the keys of {self._issuer}: {self._failure}")
         return self._keys
 
     async def _fetch(self) -> None:
-        self._failure = f"no answer in {KEYS_MIN_INTERVAL} s"
+        self._failure = f"no answer in {_FETCH_INTERVAL_SECONDS} s"
         try:
             url = self._url or (await discover_issuer(self._fetcher, self._issuer)).url("jwks_uri")
             self._keys = key_set((await self._fetcher.get(url)).parse(dict[str, Any]))
@@ -200,7 +211,8 @@ def _since(then: float) -> float:
     return age if (age := trio.current_time() - then) >= 0 else math.inf
 
 
-class IntrospectionVerifier(_Issued):
+@final
+class IntrospectionVerifier(_ClaimsVerifier):
     """Asks `issuer` about each token (RFC 7662), and accepts those that are for `audience`.
 
     The endpoint is found through the issuer's metadata unless you give `url`. A yes is reused for
@@ -225,9 +237,10 @@ class IntrospectionVerifier(_Issued):
         self._url = url
         self._headers = basic_authorization(client_id, client_secret)
         self._fetcher = Fetcher(LinkOptions(tls=tls, proxy=proxy))
-        self._limiter = trio.CapacityLimiter(MAX_INTROSPECTIONS)
+        self._limiter = trio.CapacityLimiter(_MAX_INTROSPECTIONS)
 
     async def __call__(self, token: str) -> Principal:
+        """The token's principal. Raises `InvalidToken`, or `AuthError` if it cannot tell."""
         async with self._limiter:
             if self._url is None:
                 metadata = await discover_issuer(self._fetcher, self.issuer)
@@ -243,6 +256,7 @@ class IntrospectionVerifier(_Issued):
         return self._principal({"iss": self.issuer, **claims})
 
 
+@final
 class FixedTokens:
     """Accepts the tokens in a mapping, whose values are principals or just their subjects."""
 
@@ -255,6 +269,7 @@ class FixedTokens:
         ]
 
     async def __call__(self, token: str) -> Principal | None:
+        """The token's principal, or `None` if it is not in the mapping."""
         given = _hash(token)
         # Every entry is compared, as a hash, so the time taken shows nothing about any token.
         matches = [who for known, who in self._principals if hmac.compare_digest(known, given)]

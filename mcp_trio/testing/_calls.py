@@ -15,7 +15,7 @@ from .._protocol.errors import (
 from .._protocol.limits import KIB, MIB, Limits
 from .._protocol.version import PROTOCOL_VERSION
 from ._subject import EVERY_BYTE, SECRET
-from ._trial import Trial, check, expect, expect_echo, expect_mention, failure, text_of
+from ._trial import Trial, check, expect, expect_echo, expect_mention, failure
 
 _AWKWARD_TEXT = 'é 漢字 🦉 \ufeff \x00 \x1b \r\n \r \n\ndata: \x85 \u2028 \u2029 "\\" '
 _ANSWERS: dict[str, Any] = {
@@ -52,9 +52,9 @@ async def errors(trial: Trial) -> None:
         error = await failure(RpcError, client.call_tool("fail", {"how": "rpc"}))
         expect(error.args, (-31000, "on purpose", {"detail": [1, "two"]}))
         result = await client.call_tool("fail", {"how": "tool"})
-        expect((result.is_error, text_of(result)), (True, "on purpose"))
+        expect((result.is_error, result.text), (True, "on purpose"))
         result = await client.call_tool("fail", {"how": "crash"})
-        expect((result.is_error, SECRET in text_of(result)), (True, False))
+        expect((result.is_error, SECRET in result.text), (True, False))
         expect((await client.call_tool("add", {"a": "many"})).is_error, True)
         expect((await failure(RpcError, client.call_tool("absent"))).code, INVALID_PARAMS)
         expect((await failure(RpcError, client.request("absent/too"))).code, METHOD_NOT_FOUND)
@@ -69,7 +69,7 @@ async def unicode(trial: Trial) -> None:
         await expect_echo(client, _AWKWARD_TEXT)
         await expect_echo(client, "é漢🦉" * 40_000)  # reads end inside characters
         result = await client.call_tool("mirrored", {"region": _AWKWARD_TEXT})
-        expect(text_of(result), _AWKWARD_TEXT)
+        expect(result.text, _AWKWARD_TEXT)
         expect((await client.read_resource("notes://漢字")).contents[0].text, "about 漢字")
 
 
@@ -184,14 +184,14 @@ async def call_limit(trial: Trial) -> None:
 async def asking(trial: Trial) -> None:
     """A handler that asks three questions runs once."""
     async with trial.connect(**_ANSWERS) as client:
-        expect(text_of(await client.call_tool("interview")), _INTERVIEW)
+        expect((await client.call_tool("interview")).text, _INTERVIEW)
 
 
 @check()
 async def asking_with_state(trial: Trial) -> None:
     """`InputRequired` gets its answers and its state back."""
     async with trial.connect(**_ANSWERS) as client:
-        expect(text_of(await client.call_tool("confirm")), "Zoë é")
+        expect((await client.call_tool("confirm")).text, "Zoë é")
 
 
 @check()
@@ -199,7 +199,7 @@ async def tasks(trial: Trial) -> None:
     """A task outlives its request, asks questions, gives its result, and can be cancelled."""
     journal = trial.journal
     async with trial.connect(**_ANSWERS) as client:
-        expect(text_of(await client.call_tool("interview_as_task")), _INTERVIEW)
+        expect((await client.call_tool("interview_as_task")).text, _INTERVIEW)
         kept, dropped = [await client.start_tool("hold_as_task", {"call": n}) for n in (1, 2)]
         if not (isinstance(kept, TaskHandle) and isinstance(dropped, TaskHandle)):
             raise AssertionError(f"Expected two tasks, and got {kept} and {dropped}")

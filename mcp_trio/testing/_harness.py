@@ -56,7 +56,7 @@ class Harness:
         self._caller = Peer(None, {k.lower(): v for k, v in (headers or {}).items()}, principal)
         self._legacy = legacy
         self._limits = server._core.limits
-        self._answers = _Answers(self._limits.max_unsent_bytes)
+        self._inbox = _Inbox(self._limits.max_unsent_bytes)
         self._peer: MultiplexedPeer | None = None
         self._block: AbstractAsyncContextManager[None]
 
@@ -86,7 +86,7 @@ class Harness:
 
     async def receive(self) -> Any:
         """The server's next message, decoded. Cancelling this loses none."""
-        return decode(await self._answers.take())
+        return decode(await self._inbox.take())
 
     async def exchange(self, frame: Frame) -> list[Any]:
         """Send a request, and return every message from now up to its response, which is last.
@@ -101,14 +101,14 @@ class Harness:
             sent = None
         await self.send(data)
         messages = [await self.receive()]
-        while not _answers(messages[-1], sent):
+        while not _is_response_to(messages[-1], sent):
             messages.append(await self.receive())
         return messages
 
     @asynccontextmanager
     async def _connect(self) -> AsyncIterator[None]:
         async with open_engine(self._server._core) as engine:
-            peer = MultiplexedPeer(engine, self._caller, self._answers, legacy=self._legacy)
+            peer = MultiplexedPeer(engine, self._caller, self._inbox, legacy=self._legacy)
             self._peer = peer
             try:
                 yield
@@ -117,7 +117,7 @@ class Harness:
                 peer.close()
 
 
-class _Answers:
+class _Inbox:
     """The `Output` of the connection. Unread messages hold calls back, as on a real one."""
 
     def __init__(self, max_bytes: int) -> None:
@@ -153,7 +153,7 @@ def _as_bytes(frame: Frame) -> bytes:
     return frame if isinstance(frame, bytes) else encode(frame)
 
 
-def _answers(message: Any, sent: Any) -> bool:
+def _is_response_to(message: Any, sent: Any) -> bool:
     if isinstance(message, list):  # a batch
         return True
     if "method" in message:

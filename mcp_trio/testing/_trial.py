@@ -14,7 +14,7 @@ from .._client.client import Client
 from .._nursery import open_background, open_nursery
 from .._protocol.errors import McpError, quoted
 from .._protocol.limits import Limits
-from ..types import CallToolResult, TextContent
+from ..types import CallToolResult
 from ._subject import Journal, Subject
 
 E = TypeVar("E", bound=McpError)
@@ -148,9 +148,5 @@ async def failure(kind: type[E], call: Awaitable[object]) -> E:
     raise AssertionError(f"Expected {kind.__name__}, and got {quoted(outcome)}")
 
 
-def text_of(result: CallToolResult) -> str:
-    return "".join(block.text for block in result.content if isinstance(block, TextContent))
-
-
 async def expect_echo(client: Client, text: str = "still here") -> None:
-    expect(text_of(await client.call_tool("echo", {"text": text})), text)
+    expect((await client.call_tool("echo", {"text": text})).text, text)

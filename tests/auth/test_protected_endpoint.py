@@ -253,7 +253,7 @@ async def test_a_verifier_that_hangs_admits_nobody(serve, clock):
 
 
 async def test_the_oldest_remembered_token_makes_room(serve, monkeypatch):
-    monkeypatch.setattr("mcp_trio._transports.gate.MAX_REMEMBERED_TOKENS", 2)
+    monkeypatch.setattr("mcp_trio._transports.gate._MAX_REMEMBERED_TOKENS", 2)
     asked = []
 
     async def verify(token):

@@ -2,6 +2,7 @@
 
 import ssl
 from collections.abc import Sequence
+from typing import final
 
 from OpenSSL import SSL, crypto
 
@@ -13,6 +14,7 @@ from .sessions import Session, StdlibSession
 from .stream import TlsStream
 
 
+@final
 class ClientTls:
     """How a client speaks TLS 1.3 or 1.2. It always verifies the server's chain and name.
 

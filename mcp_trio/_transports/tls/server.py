@@ -8,7 +8,7 @@ import logging
 import os
 import ssl
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any, Literal, final
 
 from cryptography import x509
 from OpenSSL import SSL
@@ -24,6 +24,7 @@ logger = logging.getLogger("mcp_trio.tls")
 _VERSIONS = {"1.2": SSL.TLS1_2_VERSION, "1.3": SSL.TLS1_3_VERSION}
 
 
+@final
 class ServerTls:
     """How a server speaks TLS. Files are read again when they change, for the next connection.
 

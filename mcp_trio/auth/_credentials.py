@@ -24,7 +24,7 @@ from .._transports.credentials import PauseTimeout, canonical
 from ._challenge import Challenge, parse_challenge
 from ._discovery import discover_issuer, discover_resource, same_issuer
 from ._errors import AuthError
-from ._fetch import FETCH_TIMEOUT, Fetcher, require_secure
+from ._fetch import FETCH_SECONDS, Fetcher, require_secure
 from ._oauth_client import Registration, TokenEndpoint
 from ._tokens import Tokens
 
@@ -32,15 +32,17 @@ if TYPE_CHECKING:
     from ._dpop import Prover
     from ._flows import OAuthFlow
 
-REFRESH_GRACE = 0.7  # For one that is under way when its call is cancelled. Shutdown allows 1 s.
-MAX_RENEWALS = 3  # For one request: a stored token, a refreshed one, and a new grant.
-MAX_NONCE_RETRIES = 2
+# For a refresh that is under way when its call is cancelled. Shutdown allows 1 s.
+_REFRESH_GRACE_SECONDS = 0.7
+# For one request: a stored token, a refreshed one, and a new grant.
+_MAX_RENEWALS = 3
+_MAX_NONCE_RETRIES = 2
 
 Renewal = Literal["reused", "refreshed", "granted"]
 
 
 @dataclass
-class Authority:
+class _TokenSource:
     """Where tokens for one server come from."""
 
     endpoint: TokenEndpoint
@@ -67,7 +69,7 @@ class GrantRequest:
         return {"resource": self.resource, **scope}
 
 
-class Session:
+class OAuthCredentials:
     def __init__(self, flow: OAuthFlow, url: str, options: LinkOptions, lock: trio.Lock) -> None:
         self.generation = 0
         self.tokens: Tokens | None = None
@@ -76,10 +78,10 @@ class Session:
         self._url = canonical(url)
         self._options = options
         self._lock = lock
-        self._authority: Authority | None = None
+        self._source: _TokenSource | None = None
         self._prover: Prover | None = None
         self._failure: AuthError | None = None
-        self._asked: set[str] = set()  # The scopes of this link's last grant.
+        self._asked: set[str] = set()  # the scopes of this link's last grant
         self._retry_at = -math.inf
 
     def attempt(self, method: str, pause: PauseTimeout = nullcontext) -> _Attempt:
@@ -104,7 +106,7 @@ class Session:
         try:
             await self.renew(tokens, None, pause)
         except AuthError:
-            self._retry_at = time.time() + FETCH_TIMEOUT
+            self._retry_at = time.time() + FETCH_SECONDS
             if not usable:
                 raise
 
@@ -141,16 +143,16 @@ class Session:
         lacking = set(challenge.lacking if challenge else ())
         if lacking and lacking <= self._asked:
             return None
-        if challenge or self._authority is None:
-            self._authority = await self._discover(challenge or Challenge())
-        authority, flow = self._authority, self._flow
-        endpoint = authority.endpoint
-        key = " ".join([endpoint.metadata.issuer, authority.resource, *flow._identity])
+        if challenge or self._source is None:
+            self._source = await self._discover(challenge or Challenge())
+        source, flow = self._source, self._flow
+        endpoint = source.endpoint
+        key = " ".join([endpoint.metadata.issuer, source.resource, *flow._identity])
 
         async with flow.store.open() as records:
             stored = Tokens.read(records.get(key))
             dpop_key = stored.dpop_key if stored else None
-            wants_dpop = flow.dpop or authority.needs_dpop
+            wants_dpop = flow.dpop or source.needs_dpop
             endpoint.prover = _prover(dpop_key) if dpop_key or wants_dpop else None
             registration = stored.registration if stored else None
             is_ours = stored == self.tokens
@@ -160,16 +162,16 @@ class Session:
                 and lacking.union(flow.scopes) <= set(stored.scopes)
                 and (dpop_key or not wants_dpop)
             ):
-                if not (is_ours or stored.is_due):  # Another link or process has done the work.
+                if not (is_ours or stored.is_due):  # another link or process has done the work
                     self._adopt(stored, endpoint.prover)
                     return "reused"
                 if stored.refresh_token and may_refresh:
                     try:
-                        await self._refresh(authority, stored, records, key)
+                        await self._refresh(source, stored, records, key)
                         return "refreshed"
                     except AuthError as error:
                         if not _is_refusal(error):
-                            raise  # An outage is no reason to sign in again.
+                            raise  # an outage is no reason to sign in again
                         if error.error == "invalid_client":
                             registration = None
                 # If the issuer has forgotten the client, this grant fails but the next will not.
@@ -177,7 +179,7 @@ class Session:
 
         scopes = _union(stored.scopes if stored else (), flow.scopes, named)
         request = GrantRequest(
-            endpoint, authority.resource, scopes or authority.default_scopes, registration, pause
+            endpoint, source.resource, scopes or source.default_scopes, registration, pause
         )
         response = await flow._grant(request)
         tokens = Tokens.issued(response, endpoint.dpop_key, request.scopes, request.registration)
@@ -188,23 +190,23 @@ class Session:
         return "granted"
 
     async def _refresh(
-        self, authority: Authority, old: Tokens, records: dict[str, Any], key: str
+        self, source: _TokenSource, old: Tokens, records: dict[str, Any], key: str
     ) -> None:
-        endpoint = authority.endpoint
+        endpoint = source.endpoint
         form = {
             "grant_type": "refresh_token",
             "refresh_token": old.refresh_token or "",
-            "resource": authority.resource,
+            "resource": source.resource,
         }
         # Once the issuer has the old refresh token, the new one must not be lost.
-        async with _slow_to_cancel(REFRESH_GRACE):
+        async with _slow_to_cancel(_REFRESH_GRACE_SECONDS):
             response = await endpoint.request(old.registration or self._flow._client, form)
             response.refresh_token = response.refresh_token or old.refresh_token
             tokens = Tokens.issued(response, endpoint.dpop_key, old.scopes, old.registration)
             records[key] = msgspec.to_builtins(tokens)
             self._adopt(tokens, endpoint.prover)
 
-    async def _discover(self, challenge: Challenge) -> Authority:
+    async def _discover(self, challenge: Challenge) -> _TokenSource:
         try:
             require_secure(self._url)
         except ValueError as error:
@@ -227,7 +229,7 @@ class Session:
                 http_status=401,
             )
         metadata = await discover_issuer(fetcher, issuer or listed[0])
-        return Authority(
+        return _TokenSource(
             TokenEndpoint(fetcher, metadata, self._flow._key),
             resource.resource if resource else self._url,
             (resource and resource.scopes_supported) or [],
@@ -240,10 +242,10 @@ class Session:
 
 
 class _Attempt:
-    __slots__ = ("_method", "_nonce_retries", "_pause", "_renewals", "_sent", "_session")
+    __slots__ = ("_credentials", "_method", "_nonce_retries", "_pause", "_renewals", "_sent")
 
-    def __init__(self, session: Session, method: str, pause: PauseTimeout) -> None:
-        self._session = session
+    def __init__(self, credentials: OAuthCredentials, method: str, pause: PauseTimeout) -> None:
+        self._credentials = credentials
         self._method = method
         self._pause = pause
         self._sent: Tokens | None = None
@@ -251,31 +253,31 @@ class _Attempt:
         self._nonce_retries = 0
 
     async def headers(self, url: str | None = None) -> Mapping[str, str]:
-        session = self._session
-        if session.tokens and session.tokens.is_due and not self._renewals:
-            await session.renew_early(session.tokens, self._pause)
-        self._sent = session.tokens
-        return session.headers(self._method, url)
+        credentials = self._credentials
+        if credentials.tokens and credentials.tokens.is_due and not self._renewals:
+            await credentials.renew_early(credentials.tokens, self._pause)
+        self._sent = credentials.tokens
+        return credentials.headers(self._method, url)
 
     async def should_retry(self, status: int, headers: Mapping[str, str]) -> bool:
-        session = self._session
-        session.nonce = headers.get("dpop-nonce", session.nonce)
+        credentials = self._credentials
+        credentials.nonce = headers.get("dpop-nonce", credentials.nonce)
         if status != 401 and status != 403:
             return False
         challenge = parse_challenge(headers.get("www-authenticate", ""))
         if challenge.error == "use_dpop_nonce" and self._sent:
             self._nonce_retries += 1
-            return self._nonce_retries <= MAX_NONCE_RETRIES
+            return self._nonce_retries <= _MAX_NONCE_RETRIES
         if not challenge.lacking:
             # A new token would meet the same end.
             if status == 403 or challenge.error == "invalid_dpop_proof":
                 return False
             if "granted" in self._renewals:
                 return False
-        if len(self._renewals) >= MAX_RENEWALS:
+        if len(self._renewals) >= _MAX_RENEWALS:
             return False
         may_refresh = "refreshed" not in self._renewals
-        how = await session.renew(self._sent, challenge, self._pause, may_refresh=may_refresh)
+        how = await credentials.renew(self._sent, challenge, self._pause, may_refresh=may_refresh)
         if how:
             self._renewals.append(how)
         return how is not None
