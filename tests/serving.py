@@ -1,6 +1,7 @@
 """Small helpers for tests that need a server running."""
 
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
+from inspect import isawaitable
 
 import trio
 
@@ -16,9 +17,14 @@ async def serving(server, *endpoints):
         yield running
 
 
-async def eventually(condition):
-    with trio.fail_after(20):
-        while not condition():  # noqa: ASYNC110
+async def eventually(attempt, ignoring=()):
+    """Repeat a function, `def` or `async def`, until it gives something true, and give that."""
+    with trio.fail_after(30):
+        while True:
+            with suppress(ignoring):
+                outcome = attempt()
+                if outcome := await outcome if isawaitable(outcome) else outcome:
+                    return outcome
             await trio.sleep(0.005)
 
 

@@ -3,9 +3,10 @@ import time
 
 import pytest
 import trustme
+from trio.testing import MockClock
 
-import mcp_trio
 from mcp_trio import ClientTls, Context, Server
+from mcp_trio._transports.endpoints import endpoint_class
 from mcp_trio.auth import JwtVerifier, ResourceServer
 from tests.auth.provider import Provider
 
@@ -51,11 +52,9 @@ def serve(nursery, server):
     """Serves `server` with `auth=`, and gives its URL."""
 
     async def serve(auth, scheme="http", **options):
-        endpoint = {"http": "Http", "ws": "WebSocket"}.get(scheme, "Grpc")
-        address = f"{scheme}://127.0.0.1:0{'' if endpoint == 'Grpc' else '/mcp'}"
-        running = await nursery.start(
-            server.serve, getattr(mcp_trio, endpoint)(address, auth=auth, **options)
-        )
+        address = f"{scheme}://127.0.0.1:0"
+        endpoint = endpoint_class(address)(address, auth=auth, **options)
+        running = await nursery.start(server.serve, endpoint)
         return running.urls[0]
 
     return serve
@@ -70,6 +69,12 @@ def protect(serve, provider):
         return await serve(ResourceServer(verifier, **settings), scheme)
 
     return protect
+
+
+@pytest.fixture
+def clock():
+    """Runs at the real rate, so that sockets work, and can jump."""
+    return MockClock(rate=1)
 
 
 @pytest.fixture

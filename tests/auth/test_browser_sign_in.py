@@ -77,11 +77,6 @@ async def test_the_persons_time_is_not_counted_against_any_waiting_call(provider
     assert len(provider.sign_ins) == 1
 
 
-@pytest.fixture
-def clock():
-    return trio.testing.MockClock(rate=1)
-
-
 async def test_stray_requests_do_not_disturb_the_sign_in(provider, protect):
     pages = []
 

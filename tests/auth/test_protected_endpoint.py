@@ -179,11 +179,6 @@ async def test_a_full_replay_table_refuses_rather_than_forgets(provider, protect
     assert statuses == [200, 200, 503, 401]
 
 
-@pytest.fixture
-def clock():
-    return trio.testing.MockClock(rate=1)
-
-
 async def test_a_websocket_closes_when_its_token_expires(provider, protect, clock, skip_time):
     headers = bearer(provider.token(exp=time.time() + 5))
     async with open_websocket(await protect("ws"), headers) as websocket:

@@ -6,7 +6,6 @@ import jwt
 import pytest
 import trio
 from cryptography.hazmat.primitives.asymmetric import ed25519, rsa
-from trio.testing import MockClock
 
 from mcp_trio.auth import (
     AuthError,
@@ -28,12 +27,6 @@ from tests.auth.provider import (
 
 AUDIENCE = Provider.AUDIENCE
 KEY = new_key()
-
-
-@pytest.fixture
-def clock():
-    """Runs at the real rate, so that sockets work, and can jump."""
-    return MockClock(rate=1)
 
 
 def signed(key=KEY, algorithm="ES256", **changes):

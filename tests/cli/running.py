@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -46,17 +47,11 @@ async def cli(*arguments, stdin=b"", **variables):
     return Outcome(process.returncode, process.stdout, process.stderr.decode())
 
 
-async def start(nursery, *arguments, **options):
+async def start(nursery, *arguments, variables=None, **options):
     """The command as a process that ends with the test."""
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | options
-    argv = [*MCP_TRIO, *arguments]
-
-    async def run(task_status):
-        await trio.run_process(
-            argv, check=False, env=environment(), task_status=task_status, **options
-        )
-
-    return await nursery.start(run)
+    argv, env = [*MCP_TRIO, *arguments], environment(**variables or {})
+    return await nursery.start(partial(trio.run_process, argv, check=False, env=env, **options))
 
 
 async def read_until(stream, text):

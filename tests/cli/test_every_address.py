@@ -59,9 +59,7 @@ def served(files):
             process = stack.enter_context(
                 listening(*MCP_TRIO, *argv, env=environment(), stdout=subprocess.DEVNULL)
             )
-            while len(found := re.findall(r"listening on (\S+)\n", process.read_log())) < len(
-                SOCKETS
-            ):
+            while len(found := process.urls()) < len(SOCKETS):
                 time.sleep(0.02)
             urls[verb] = dict(zip(SOCKETS, found, strict=True))
         yield urls

@@ -9,6 +9,7 @@ from mcp_trio import Context, Http, Server
 from mcp_trio.auth import FixedTokens, JwtVerifier
 from tests.auth.provider import CLIENT_ID, CLIENT_SECRET, Provider, Site
 from tests.cli.running import cli
+from tests.serving import eventually
 
 
 @pytest.fixture
@@ -46,8 +47,7 @@ async def test_a_script_is_told_to_sign_in_and_then_stays_signed_in(
     await browser.chmod(0o700)
 
     async def person():
-        while not await visited.exists():  # noqa: ASYNC110 - another process writes it
-            await trio.sleep(0.02)
+        await eventually(visited.exists)
         await provider.browser((await visited.read_text()).strip())
 
     nursery.start_soon(person)

@@ -1,15 +1,14 @@
-import re
-import sys
 from contextlib import suppress
 
 import pytest
-import trio
 
 from mcp_trio import ConnectionLost, connect
 from tests.cli.old_host import HELLO, old_host
+from tests.cli.running import MCP_TRIO
 from tests.processes import listening
+from tests.serving import eventually
 
-RUN = [sys.executable, "-m", "mcp_trio", "run"]
+RUN = [*MCP_TRIO, "run"]
 APP = """
 from mcp_trio import Server
 from words import WORD
@@ -24,13 +23,6 @@ def app(tmp_path):
     (tmp_path / "app.py").write_text(APP)
     (tmp_path / "words.py").write_text("WORD = 'one'")
     return tmp_path / "app.py"
-
-
-async def eventually(check):
-    with trio.fail_after(30):
-        while not (value := await check()):  # noqa: ASYNC110 - it happens in another process
-            await trio.sleep(0.02)
-    return value
 
 
 async def test_a_stdio_host_stays_connected_through_an_edit_and_a_syntax_error(app):
@@ -60,32 +52,23 @@ async def test_a_stdio_host_stays_connected_through_an_edit_and_a_syntax_error(a
 
 @pytest.mark.parametrize("ending", ["terminate", "kill"])
 async def test_a_network_server_is_replaced_and_leaves_no_orphan(app, ending):
-    async def second_url():
-        return re.findall(r"listening on (\S+)\n", process.read_log())[1:]
-
     async def word(url):
         with suppress(ConnectionLost):
             async with connect(url) as client:
                 return (await client.call_tool("word")).content[0].text
 
-    async def gone():
-        return not await trio.Path(socket).exists()
-
     socket = app.with_name("s")
     with listening(*RUN, app, "--reload", "--listen", f"unix://{socket}") as process:
         assert await word(process.url) == "one"
         app.with_name("words.py").write_text("WORD = 'two'")
-        assert await eventually(second_url) == [process.url]
+        assert await eventually(lambda: process.urls()[1:]) == [process.url]
         assert await word(process.url) == "two"
         getattr(process, ending)()
-        await eventually(gone)
+        await eventually(lambda: not socket.exists())
         assert process.wait(20) == (0 if ending == "terminate" else -9)
 
 
 async def test_a_free_port_is_chosen_once(app):
-    async def urls():
-        return re.findall(r"listening on (\S+)\n", process.read_log())[1:]
-
     with listening(*RUN, app, "--reload", "--listen=http://127.0.0.1:0/mcp") as process:
         app.with_name("words.py").write_text("WORD = 'two'")
-        assert await eventually(urls) == [process.url]
+        assert await eventually(lambda: process.urls()[1:]) == [process.url]

@@ -13,7 +13,9 @@ import pytest
 import trio
 
 from mcp_trio import McpError, connect
+from tests.cli.running import MCP_TRIO
 from tests.processes import listening
+from tests.serving import eventually
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="--workers needs POSIX")
 
@@ -46,7 +48,7 @@ async def process(ctx: Context, wait: float = 0) -> int:
 async def sealed(ctx: Context) -> str:
     return ctx.request_state or InputRequired({}, state=f"sealed by {os.getpid()}")
 """
-RUN = [sys.executable, "-m", "mcp_trio", "run", "--workers", "2"]
+RUN = [*MCP_TRIO, "run", "--workers", "2"]
 HTTP = ["--listen", "http://127.0.0.1:0/mcp"]
 
 
@@ -71,11 +73,6 @@ def is_closed(url):
         return probe.connect_ex(("127.0.0.1", urlsplit(url).port)) != 0
 
 
-async def until(condition):
-    while not condition():  # noqa: ASYNC110 - other processes bring it about
-        await trio.sleep(0.02)
-
-
 async def ask(url, **params):
     async with connect(url) as client:
         return await client.request("tools/call", params)
@@ -85,8 +82,8 @@ async def test_workers_share_addresses_and_keys_and_a_dead_one_is_replaced(folde
     path = folder / "s"
     more = ("--listen", "ws://127.0.0.1:0/mcp", "--listen", f"unix://{path}")
     with supervised(folder, *more) as supervisor:
-        await until(lambda: supervisor.read_log().count("listening on") == 3)
-        http, websocket, unix = re.findall(r"listening on (\S+)", supervisor.read_log())
+        await eventually(lambda: supervisor.read_log().count("listening on") == 3)
+        http, websocket, unix = supervisor.urls()
         assert urlsplit(http).port == urlsplit(websocket).port
         first, second = workers_in(folder)
 
@@ -94,12 +91,12 @@ async def test_workers_share_addresses_and_keys_and_a_dead_one_is_replaced(folde
         state = (await ask(http, name="sealed"))["requestState"]
         os.kill(second, signal.SIGCONT)
         os.kill(first, signal.SIGKILL)
-        await until(lambda: "ended by signal 9" in supervisor.read_log())
+        await eventually(lambda: "ended by signal 9" in supervisor.read_log())
         for url in http, websocket, unix:
             result = await ask(url, name="sealed", requestState=state)
             assert result["content"][0]["text"] == f"sealed by {first}"
 
-        await until(lambda: len(workers_in(folder)) == 3)
+        await eventually(lambda: len(workers_in(folder)) == 3)
         (third,) = workers_in(folder) - {first, second}
         os.kill(second, signal.SIGSTOP)
         assert (await ask(http, name="process"))["structuredContent"] == {"result": third}
@@ -117,7 +114,7 @@ async def test_sigterm_lets_busy_calls_finish(folder):
 
         async def stop(report):
             supervisor.terminate()
-            await until(lambda: is_closed(supervisor.url))
+            await eventually(lambda: is_closed(supervisor.url))
 
         async with connect(supervisor.url) as client:
             result = await client.call_tool("process", {"wait": 0.5}, on_progress=stop)
@@ -132,7 +129,7 @@ async def test_a_second_signal_stops_at_once(folder):
 
         async def stop(report):
             supervisor.send_signal(signal.SIGINT)
-            await until(lambda: len(workers_in(folder)) == 1)
+            await eventually(lambda: len(workers_in(folder)) == 1)
             supervisor.send_signal(signal.SIGINT)
 
         async with connect(supervisor.url) as client:
@@ -146,14 +143,14 @@ async def test_a_killed_supervisor_leaves_no_orphan(folder):
     with supervised(folder) as supervisor:
         assert len(workers_in(folder)) == 2
         supervisor.kill()
-        await until(lambda: not workers_in(folder) and is_closed(supervisor.url))
+        await eventually(lambda: not workers_in(folder) and is_closed(supervisor.url))
 
 
 async def test_a_worker_that_keeps_failing_is_started_less_often(folder):
     with supervised(folder) as supervisor:
         (folder / "broken").touch()
         os.kill(min(workers_in(folder)), signal.SIGKILL)
-        await until(lambda: supervisor.read_log().count("Starting another") >= 3)
+        await eventually(lambda: supervisor.read_log().count("Starting another") >= 3)
         assert re.findall(r"another in (\S+) s", supervisor.read_log())[:3] == ["0.1", "0.2", "0.4"]
         assert not (await ask(supervisor.url, name="process")).get("isError")
 

@@ -4,7 +4,7 @@ from contextlib import asynccontextmanager
 
 import trio
 
-from mcp_trio import Context, Http, InputRequired, RpcError, Server, connect
+from mcp_trio import Context, Http, InputRequired, Server, connect
 from mcp_trio._nursery import open_background
 from mcp_trio.auth import FixedTokens, Principal
 
@@ -99,15 +99,3 @@ async def advance(client, params):
     accepted = {"action": "accept", "content": answer(None)}
     responses = dict.fromkeys(asked.get("inputRequests", ()), accepted)
     return params | {"requestState": asked["requestState"], "inputResponses": responses}
-
-
-async def eventually(attempt):
-    """Repeat until it is true and is not refused. The caller's scope bounds this."""
-    while True:
-        try:
-            outcome = attempt()
-            if outcome := await outcome if hasattr(outcome, "__await__") else outcome:
-                return outcome
-        except RpcError:
-            pass
-        await trio.sleep(0.02)

@@ -11,7 +11,8 @@ from mcp_trio._nursery import open_background
 from mcp_trio.auth import Dpop, Principal, ResourceServer
 from tests.auth.provider import proof, public_jwk, sha256
 from tests.auth.support import raw_call
-from tests.cluster.support import Worker, eventually, park, serving
+from tests.cluster.support import Worker, park, serving
+from tests.serving import eventually
 
 
 @pytest.fixture(params=["in process", "redis"])
@@ -208,7 +209,9 @@ async def test_a_rate_limit_counts_each_round_once_on_all_workers(pair):
 async def test_a_rate_limit_refills(pair):
     async with serving(*pair(rate_limit=RateLimit(10, burst=1))) as (a, _), a.connect() as client:
         for _ in range(3):
-            assert await eventually(lambda: client.call_tool("add", {"a": 1, "b": 2}))
+            assert await eventually(
+                lambda: client.call_tool("add", {"a": 1, "b": 2}), ignoring=RpcError
+            )
 
 
 async def test_a_dpop_proof_is_accepted_once_on_all_workers(pair):

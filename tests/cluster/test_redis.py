@@ -14,7 +14,8 @@ import trio
 from mcp_trio import Http, Limits, RateLimit, RpcError, Server, connect
 from mcp_trio._server.redis import backlog, roster
 from tests.cluster.programs import Redis, free_port
-from tests.cluster.support import KEY, OTHER_KEY, Worker, advance, eventually, park, serving
+from tests.cluster.support import KEY, OTHER_KEY, Worker, advance, park, serving
+from tests.serving import eventually
 from tests.tls.authority import CA_PEM, pem
 
 ADD = ("add", {"a": 1, "b": 2})
@@ -176,7 +177,9 @@ async def test_a_rotation_works_in_both_directions(redis):
                 retry = await advance(other, {"name": "sealed"})
                 return await last.request("tools/call", retry)
 
-            assert (await eventually(sealed_with_the_new_key))["content"][0]["text"] == "opened"
+            assert (await eventually(sealed_with_the_new_key, ignoring=RpcError))["content"][0][
+                "text"
+            ] == "opened"
 
 
 async def test_handshake_era_sessions_are_refused_at_start(redis):
@@ -192,7 +195,7 @@ async def test_a_frozen_redis_refuses_shared_checks_and_recovers(redis, monkeypa
         with pytest.raises(RpcError, match="cannot reach its backend"):
             await client.call_tool(*ADD)
         redis.process.send_signal(signal.SIGCONT)
-        assert await eventually(lambda: client.call_tool(*ADD))
+        assert await eventually(lambda: client.call_tool(*ADD), ignoring=RpcError)
 
 
 async def test_losing_redis_ends_a_relayed_call_on_both_sides(redis, pair):

@@ -3,7 +3,6 @@
 import os
 import signal
 import subprocess
-import sys
 from collections import Counter
 from contextlib import AsyncExitStack, ExitStack
 from pathlib import Path
@@ -13,12 +12,14 @@ import trio
 
 from mcp_trio import RpcError, connect
 from mcp_trio._nursery import open_background
+from tests.cli.running import MCP_TRIO
 from tests.cluster.programs import Nginx, free_port
-from tests.cluster.support import KEY, eventually, park
+from tests.cluster.support import KEY, park
 from tests.processes import listening
+from tests.serving import eventually
 from tests.tls.authority import client_tls
 
-RUN = [sys.executable, "-m", "mcp_trio", "run", Path(__file__).with_name("app.py")]
+RUN = [*MCP_TRIO, "run", Path(__file__).with_name("app.py")]
 
 
 def echo(question):
@@ -185,7 +186,7 @@ async def test_plain_calls_outlast_redis_and_all_recovers(cluster, redis):
                     await refused()
 
             redis.start()
-            await eventually(lambda: listen_on(b))
+            await eventually(lambda: listen_on(b), ignoring=RpcError)
             assert (await b.task(task.id).result()).content[0].text == "1 Only?"
             assert (await b.request("tools/call", parked))["resultType"] == "input_required"
             assert await text_of(client, "limited") == "allowed"

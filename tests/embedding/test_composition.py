@@ -4,10 +4,7 @@ import pytest
 
 from mcp_trio import Context, Principal, RpcError, Server, connect, types
 from tests.embedding.sample import Sample
-
-
-def text(result):
-    return result.content[0].text
+from tests.serving import text_of
 
 
 async def test_names_get_the_prefix_and_uris_stay():
@@ -16,9 +13,9 @@ async def test_names_get_the_prefix_and_uris_stay():
     root.include(other := Server("other"), prefix="o.")
     other.add_tool(lambda: "later", name="late")
     async with connect(root) as client:
-        assert text(await client.call_tool("s_state")) == "ready"
-        assert text(await client.call_tool("s_route", {"region": "eu"})) == "eu"
-        assert text(await client.call_tool("o.late")) == "later"
+        assert text_of(await client.call_tool("s_state")) == "ready"
+        assert text_of(await client.call_tool("s_route", {"region": "eu"})) == "eu"
+        assert text_of(await client.call_tool("o.late")) == "later"
         assert (await client.get_prompt("s_review")).messages[0].content.text == "Review it"
         assert (await client.read_resource("notes://a")).contents[0].text == "note a"
     assert sample.lifespan_events == ["start", "stop"]
@@ -135,4 +132,4 @@ async def test_an_included_server_cannot_remove_the_tool_that_replaced_its_own()
     root.add_tool(lambda: "root", name="who")
     part.remove_tool("who")
     async with connect(root) as client:
-        assert text(await client.call_tool("who")) == "root"
+        assert text_of(await client.call_tool("who")) == "root"

@@ -3,10 +3,7 @@ import trio
 
 from mcp_trio import Context, RpcError, Server, ToolError, connect, types
 from tests.embedding.sample import Person, Sample
-
-
-def text(result):
-    return result.content[0].text
+from tests.serving import text_of
 
 
 @pytest.fixture
@@ -29,7 +26,7 @@ async def test_the_first_is_outermost_on_every_transport(server, nursery, addres
                 return await call_next(request)
             steps.append((label, request.method, request.name))
             result = await call_next(request)
-            steps.append((label, text(result)))
+            steps.append((label, text_of(result)))
             return result
 
     target = (await nursery.start(server.serve, address)).urls[0] if address else server
@@ -65,9 +62,9 @@ async def test_it_can_answer_or_refuse_by_itself(server, caplog):
                 return "text"
 
     async with connect(server) as client:
-        assert text(await client.call_tool("cached")) == "kept"
+        assert text_of(await client.call_tool("cached")) == "kept"
         blocked = await client.call_tool("blocked")
-        assert (blocked.is_error, text(blocked)) == (True, "not today")
+        assert (blocked.is_error, text_of(blocked)) == (True, "not today")
         with pytest.raises(RpcError, match=r"no \(9\)"):
             await client.call_tool("refused")
         for name in "wrong", "forgotten":
@@ -88,7 +85,7 @@ async def test_changed_arguments_reach_a_tool_that_asks_a_question(server):
         )
 
     async with connect(server, on_elicit=ada) as client:
-        assert text(await client.call_tool("welcome")) == "Hi, Ada"
+        assert text_of(await client.call_tool("welcome")) == "Hi, Ada"
 
 
 async def test_it_can_run_a_call_again_after_a_question(server, nursery):
@@ -99,7 +96,7 @@ async def test_it_can_run_a_call_again_after_a_question(server, nursery):
 
     [url] = (await nursery.start(server.serve, "http://127.0.0.1:0")).urls
     async with connect(url, on_elicit=ada) as client:
-        assert text(await client.call_tool("greet")) == "Hello, Ada"
+        assert text_of(await client.call_tool("greet")) == "Hello, Ada"
 
 
 async def test_it_stays_around_a_task_and_sees_its_result(server):
@@ -107,11 +104,11 @@ async def test_it_stays_around_a_task_and_sees_its_result(server):
     async def shout(request, call_next):
         result = await call_next(request)
         if request.method == "tools/call":
-            result.content[0].text = text(result).upper()
+            result.content[0].text = text_of(result).upper()
         return result
 
     async with connect(server) as client:
-        assert text(await (await client.start_tool("background")).result()) == "DONE"
+        assert text_of(await (await client.start_tool("background")).result()) == "DONE"
 
 
 async def test_its_own_deadline_cancels_the_handler(autojump_clock):
@@ -124,7 +121,7 @@ async def test_its_own_deadline_cancels_the_handler(autojump_clock):
         raise ToolError("too slow")
 
     async with connect(sample.server) as client:
-        assert text(await client.call_tool("hang")) == "too slow"
+        assert text_of(await client.call_tool("hang")) == "too slow"
     assert sample.cancelled.is_set()
 
 

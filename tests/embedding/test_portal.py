@@ -23,6 +23,7 @@ from mcp_trio import (
 )
 from tests.embedding.sample import Sample
 from tests.processes import ROOT
+from tests.serving import text_of
 
 ADDRESS = "http://127.0.0.1:0/mcp"
 
@@ -31,10 +32,6 @@ ADDRESS = "http://127.0.0.1:0/mcp"
 def sample():
     yield Sample()
     assert not [thread for thread in threading.enumerate() if "portal" in thread.name]
-
-
-def text(result):
-    return result.content[0].text
 
 
 def on_asyncio(test):
@@ -47,7 +44,7 @@ def on_asyncio(test):
 def test_a_blocking_program_serves_and_calls(sample):
     with portal.serve_blocking(sample.server, ADDRESS) as serving:
         with portal.connect_blocking(serving.urls[0]) as client:
-            assert text(client.call_tool("state")) == "ready"
+            assert text_of(client.call_tool("state")) == "ready"
             assert client.read_resource("notes://a").contents[0].text == "note a"
             assert client.page(types.ListPromptsResult).prompts[0].name == "review"
             with pytest.raises(RpcError, match="refused"):
@@ -66,11 +63,11 @@ def test_blocking_callbacks_run_in_the_calling_thread_and_may_use_the_client(sam
 
     def on_elicit(question):
         note(question)
-        return {"name": text(client.call_tool("echo", {"text": "Ada"}))}
+        return {"name": text_of(client.call_tool("echo", {"text": "Ada"}))}
 
     with portal.connect_blocking(sample.server, on_elicit=on_elicit, on_log=note) as client:
         client.call_tool("count", {"to": 2}, on_progress=note)
-        assert text(client.call_tool("greet")) == "Hello, Ada"
+        assert text_of(client.call_tool("greet")) == "Hello, Ada"
     assert threads == [threading.current_thread()] * 4
 
 
@@ -79,7 +76,7 @@ def test_a_callbacks_exception_has_the_effect_that_it_has_on_trio(sample):
         raise Declined
 
     with portal.connect_blocking(sample.server, on_elicit=decline) as client:
-        assert "declined" in text(client.call_tool("greet"))
+        assert "declined" in text_of(client.call_tool("greet"))
         with pytest.raises(ZeroDivisionError):
             client.call_tool("count", {"to": 1}, on_progress=lambda _: 1 / 0)
         with pytest.raises(TypeError, match="is async"):
@@ -91,7 +88,7 @@ def test_blocking_listen_streams_and_tasks(sample):
         with portal.connect_blocking(serving.urls[0]) as client:
             task = client.start_tool("background")
             assert isinstance(task, portal.BlockingTask)
-            assert text(client.task(task.id).result()) == "done"
+            assert text_of(client.task(task.id).result()) == "done"
             with client.listen(resources=["notes://a"]) as events:
                 assert events.granted.resource_subscriptions == ["notes://a"]
                 sample.server.notify_resource_updated("notes://a")
@@ -103,7 +100,7 @@ def test_blocking_listen_streams_and_tasks(sample):
 def test_many_threads_share_a_client_and_many_clients_a_server(sample):
     def work(number):
         with portal.connect_blocking(sample.server) as own:
-            return [text(c.call_tool("echo", {"text": str(number)})) for c in (own, shared)]
+            return [text_of(c.call_tool("echo", {"text": str(number)})) for c in (own, shared)]
 
     with portal.connect_blocking(sample.server) as shared, ThreadPoolExecutor(4) as pool:
         assert list(pool.map(work, range(20))) == [[str(n)] * 2 for n in range(20)]
@@ -123,7 +120,7 @@ def test_ctrl_c_cancels_the_call_and_leaves_the_client_usable(sample, request):
         with pytest.raises(KeyboardInterrupt):
             client.call_tool("hang")
         assert sample.cancelled.wait(20)
-        assert text(client.call_tool("state")) == "ready"
+        assert text_of(client.call_tool("state")) == "ready"
 
 
 def test_errors_from_opening_and_from_the_block_come_out_unchanged(sample):
@@ -162,11 +159,11 @@ async def test_asyncio_callbacks_run_in_the_calling_task(sample):
 
     async with portal.serve(sample.server, ADDRESS) as serving:
         async with portal.connect(serving.urls[0], on_elicit=on_elicit) as client:
-            assert text(await client.call_tool("greet")) == "Hello, Ada"
+            assert text_of(await client.call_tool("greet")) == "Hello, Ada"
             await client.call_tool("count", {"to": 2}, on_progress=on_elicit)
             task = await client.start_tool("background")
             assert isinstance(task, TaskHandle)
-            assert text(await task.result()) == "done"
+            assert text_of(await task.result()) == "done"
     assert tasks == [asyncio.current_task()] * 3
     assert sample.lifespan_events == ["start", "stop"]
 
@@ -242,7 +239,7 @@ async def test_a_handler_awaits_asyncio_code_and_cancels_it(sample):
     async with portal.serve(sample.server, ADDRESS) as serving:
         async with portal.connect(serving.urls[0]) as client:
             jobs.put_nowait("first")
-            assert text(await client.call_tool("take")) == "first"
+            assert text_of(await client.call_tool("take")) == "first"
             call = asyncio.create_task(client.call_tool("take"))
             await waiting.wait()
             call.cancel()
@@ -254,7 +251,7 @@ def test_context_variables_cross(sample):
     sample.server.add_tool(lambda: user.get(), name="user")
     with portal.connect_blocking(sample.server) as client:
         user.set("ada")
-        assert text(client.call_tool("user")) == "ada"
+        assert text_of(client.call_tool("user")) == "ada"
 
 
 ASKS_FOR_ROOTS = Command([sys.executable, ROOT / "tests/cli/old_asker.py", "roots"])
