@@ -59,7 +59,8 @@ class Proxy:
     def __repr__(self) -> str:
         return f"<Proxy {authority(self.host, self.port)}>"
 
-    def _carries(self, host: str, port: int) -> bool:
+    def carries(self, host: str, port: int) -> bool:
+        """Whether a connection to this host goes through the proxy."""
         if is_loopback(host) and not self._loopback:
             return False
         return not bypasses(self._no_proxy, host, port)
@@ -69,7 +70,7 @@ def choose_proxy(setting: Proxy | Mapping[str, str] | None, origin: Origin) -> P
     """The proxy for one connection. `ValueError` names a variable that is not valid."""
     secure, host, port = origin
     if setting is None or isinstance(setting, Proxy):
-        return setting if setting and setting._carries(host, port) else None
+        return setting if setting and setting.carries(host, port) else None
     no_proxy = setting.get("no_proxy") or setting.get("NO_PROXY") or ""
     if is_loopback(host) or bypasses(no_proxy, host, port):
         return None
