@@ -210,6 +210,17 @@ async def test_a_stream_that_keeps_breaking_is_opened_less_and_less_often(autoju
     assert 30 < trio.current_time() < 60
 
 
+async def test_a_stream_whose_server_stays_down_ends_in_an_error(autojump_clock):
+    async def refuse(request):
+        raise Interrupted("still down")
+
+    async with connect(link := Flapping()) as client, client.listen(tools=True) as events:
+        link.send = refuse
+        with pytest.raises(ConnectionLost, match="still down"):
+            await anext(events)
+    assert 5 < trio.current_time() < 10
+
+
 async def test_a_stream_goes_on_with_a_new_token_when_the_old_one_expires(mock_clock):
     server, auth = make_server(), Switching()
     tokens = {"user0": Principal("ada", expires_at=time.time() + 3), "user1": Principal("ada")}
