@@ -7,15 +7,16 @@ lives on, and a retry then binds a new round to it.
 from __future__ import annotations
 
 import logging
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import trio
 from msgspec import Raw
 
 from .._protocol.budget import SMALL_MESSAGE_BYTES
-from .._protocol.capabilities import RequestMeta
+from .._protocol.capabilities import RequestMeta, read_meta
 from .._protocol.codec import encode
-from .._protocol.errors import RpcError, over_limit, quoted
+from .._protocol.errors import INTERNAL_ERROR, RpcError, over_limit, quoted
 from .._protocol.jsonrpc import Message, Request, encode_error
 from .._protocol.methods import LISTEN
 from ..types import JsonObject, Result
@@ -58,6 +59,19 @@ class Round:
         self._opened_at = trio.current_time() if engine.core.access_log else 0.0
         engine.rounds.add(self)
 
+    def begin(self) -> None:
+        """Start its call, or refuse it."""
+        lifetime = self.engine.lifetime
+        try:
+            self.meta = read_meta(self.request)
+            if not lifetime.open:
+                raise RpcError(INTERNAL_ERROR, "The server has stopped")
+            call = Call(self)
+        except RpcError as refusal:
+            self.finish(refusal)
+        else:
+            lifetime.nursery.start_soon(call.run, name="mcp_trio call")
+
     @property
     def backed_up(self) -> bool:
         return self.reply is not None and self.reply.backed_up
@@ -87,7 +101,7 @@ class Round:
         if reply:
             reply.finish(None)
 
-    def finish(self, outcome: Answer | RpcError) -> None:
+    def finish(self, outcome: Answer | RpcError, *, with_others: bool = False) -> None:
         if self.reply is None:
             return
         id, core, error = self.request.id, self.engine.core, None
@@ -102,6 +116,15 @@ class Round:
             frame = encode_error(id, error)
             if self.call:  # it meant to live on, but its client cannot know how to come back
                 self.call.scope.cancel()
+        # A large frame goes at once, since only its transport counts it against the budget.
+        if with_others and len(frame) <= SMALL_MESSAGE_BYTES:
+            self.engine.batch.add(
+                partial(self._deliver, frame, error), self.engine.lifetime.nursery
+            )
+        else:
+            self._deliver(frame, error)
+
+    def _deliver(self, frame: bytes, error: RpcError | None) -> None:
         if reply := self._close(error.code if error else "ok"):
             reply.finish(frame, error)
 
@@ -205,4 +228,4 @@ class Call:
         elif outcome is None:
             self.round.abort()
         else:
-            self.round.finish(outcome)
+            self.round.finish(outcome, with_others=len(self.round.engine.rounds) > 1)

@@ -5,12 +5,11 @@ from collections.abc import Callable, Sequence
 
 import trio
 
-from .._protocol.capabilities import read_meta
-from .._protocol.errors import INTERNAL_ERROR, RpcError
+from .._batch import Batch
 from .._protocol.jsonrpc import Request
 from .._protocol.methods import CALL_TOOL
 from .._protocol.mirror import HeaderParameter
-from .call import Call, Round
+from .call import Round
 from .lifetime import Lifetime
 from .seam import Peer, Reply
 
@@ -28,6 +27,7 @@ class Engine:
         self.limits = self.core.limits
         self.budget = self.core.budget
         self.backend = self.core.backend
+        self.batch = Batch()
         self.rounds: set[Round] = set()
         self.connections = 0
         self.draining = False
@@ -37,15 +37,10 @@ class Engine:
     def start(self, request: Request, peer: Peer, reply: Reply) -> Round:
         """Run a request in a task of its own, and return its `Handle`. It never raises or waits."""
         round = Round(self, request, peer, reply)
-        try:
-            round.meta = read_meta(request)
-            if not self.lifetime.open:
-                raise RpcError(INTERNAL_ERROR, "The server has stopped")
-            call = Call(round)
-        except RpcError as refusal:
-            round.finish(refusal)
+        if self.batch.running:
+            self.batch.add(round.begin, self.lifetime.nursery)
         else:
-            self.lifetime.nursery.start_soon(call.run, name="mcp_trio call")
+            round.begin()
         return round
 
     def header_parameters(self, request: Request) -> Sequence[HeaderParameter]:

@@ -11,11 +11,14 @@ from .._nursery import open_background
 from .._protocol.limits import MIB
 from .running import Running
 
+_YOUNG_OBJECTS = 10_000
+
 
 def run_process(serve: Callable[..., Awaitable[None]]) -> None:
     """Run `serve(task_status=)`. One signal stops it gracefully, and a second at once."""
     _raise_descriptor_limit()
     _keep_large_blocks()
+    _collect_less_often()
     trio.run(_serve_until_signalled, serve)
     gc.freeze()  # the interpreter's last collection would take longer than the shutdown
 
@@ -60,6 +63,12 @@ def _keep_large_blocks() -> None:
     seen one of that size freed. This one is never touched, and is just under the most that counts.
     """
     bytes(31 * MIB)
+
+
+def _collect_less_often() -> None:
+    """The calls in flight hold more objects than Python's default lets pass uninspected."""
+    if 0 < gc.get_threshold()[0] < _YOUNG_OBJECTS:
+        gc.set_threshold(_YOUNG_OBJECTS)
 
 
 def _raise_descriptor_limit() -> None:

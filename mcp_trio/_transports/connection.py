@@ -9,6 +9,7 @@ import trio
 from .._server.engine import Engine
 from .._server.failures import failure_in
 from .outbox import Outbox
+from .poller import Deliver, Poller
 from .streams import STREAM_ERRORS, EagerStream
 
 logger = logging.getLogger("mcp_trio.server")
@@ -66,6 +67,7 @@ class Connection:
         nursery: trio.Nursery,
         address: str | None = None,
         idle: dict["Connection", None] | None = None,
+        poller: Poller | None = None,
     ) -> None:
         self.engine = engine
         self.nursery = nursery
@@ -74,17 +76,32 @@ class Connection:
         self.alarm = Alarm()
         self.on_drain: Callable[[], object] = self._last_call
         """Called when a graceful shutdown begins. A protocol puts its own here."""
+        self._poller = poller
         self._idle = {} if idle is None else idle
         self._is_one_of_many = idle is not None  # otherwise, to drop the peer is to stop serving
         self.use(stream)
 
     def use(self, stream: trio.abc.Stream) -> None:
         """From now on, speak through this stream: the first one, or TLS on top of it."""
-        limits, budget = self.engine.limits, self.engine.budget
+        engine = self.engine
         self.stream = stream
         self.outbox = Outbox(
-            stream, self.nursery, limits, self.scope.cancel, budget, expendable=self._is_one_of_many
+            stream,
+            self.nursery,
+            engine.limits,
+            self.scope.cancel,
+            engine.budget,
+            expendable=self._is_one_of_many,
+            batch=engine.batch,
         )
+
+    async def read(self, deliver: Deliver) -> None:
+        """Deliver what the peer sends, until it ends its side. Cancelling this loses nothing."""
+        if self._poller and isinstance(self.stream, EagerStream):
+            await self._poller.read(self.stream, deliver)
+        else:
+            while data := await self.stream.receive_some():
+                deliver(bytes(data))
 
     def mark_idle(self) -> None:
         """No call is running, so the connection may be dropped to make room for another."""

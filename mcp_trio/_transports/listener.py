@@ -13,6 +13,7 @@ import trio
 
 from .._server.engine import Engine
 from .connection import Connection
+from .poller import Poller
 from .streams import SocketStream
 
 logger = logging.getLogger("mcp_trio.server")
@@ -56,11 +57,14 @@ async def bind_tcp(host: str, port: int, stack: ExitStack) -> list[socket.socket
 class Acceptor:
     """Starts a task in `nursery` for each connection. The longest idle one makes room."""
 
-    def __init__(self, engine: Engine, nursery: trio.Nursery, *, takes_turns: bool) -> None:
+    def __init__(
+        self, engine: Engine, nursery: trio.Nursery, poller: Poller | None, *, takes_turns: bool
+    ) -> None:
         """If other processes accept from the same sockets, `takes_turns` leaves them a share."""
         self._takes_turns = takes_turns
         self._engine = engine
         self._nursery = nursery
+        self._poller = poller
         self._room = min(engine.limits.max_connections, _descriptor_room())
         self._idle: dict[Connection, None] = {}
         self._closed_one = trio.lowlevel.ParkingLot()
@@ -96,7 +100,9 @@ class Acceptor:
                 accepted.close()
                 continue
             peer = address[0] if isinstance(address, tuple) else None
-            connection = Connection(stream, self._engine, self._nursery, peer, self._idle)
+            connection = Connection(
+                stream, self._engine, self._nursery, peer, self._idle, self._poller
+            )
             self._room -= 1
             self._nursery.start_soon(self._serve, connection, speak, name="mcp_trio connection")
         return True

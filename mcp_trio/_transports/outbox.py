@@ -10,9 +10,9 @@ from collections.abc import Callable
 
 import trio
 
+from .._batch import Batch
 from .._protocol.budget import Budget
 from .._protocol.limits import KIB, Limits
-from .batch import Batch
 from .streams import STREAM_ERRORS, EagerStream
 
 # Small pieces are joined up to this size, and `write_timeout` is for one block of it.
@@ -41,6 +41,7 @@ class Outbox:
         budget: Budget | None = None,
         *,
         expendable: bool = True,
+        batch: Batch | None = None,
     ) -> None:
         self._stream = stream
         self._send_nowait = stream.send_nowait if isinstance(stream, EagerStream) else None
@@ -52,7 +53,7 @@ class Outbox:
         self._taken_bytes = 0
         self._pinned_bytes = 0
         self._queue: deque[bytes | memoryview] = deque()
-        self._own_batch = Batch()
+        self._batch = batch or Batch()
         self._writer: trio.CancelScope | None = None
         self._progress: trio.lowlevel.ParkingLot | None = None
         self.unsent_bytes = 0
@@ -66,15 +67,12 @@ class Outbox:
             self._count(sum(map(len, pieces)))
             self._write_now()
 
-    def send_soon(self, *pieces: bytes, batch: Batch | None = None) -> None:
-        """Queue a message, to be written once the tasks that are ready have had their turn.
-
-        Outboxes that are given the same `batch` share the task that does it.
-        """
+    def send_soon(self, *pieces: bytes) -> None:
+        """Queue a message, to be written once the tasks that are ready have had their turn."""
         if not self.closed:
             self._queue += pieces
             self._count(sum(map(len, pieces)))
-            (batch or self._own_batch).add(self._write_now, self._nursery)
+            self._batch.add(self._write_now, self._nursery)
 
     async def drained(self) -> None:
         """Wait until the outbox is no longer backed up."""

@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from .._server.engine import Engine
-from .batch import Batch
 from .connection import Connection
 from .endpoints import Grpc, Http, NetworkEndpoint, WebSocket
 from .guard import Guard, Head, Response, plain_response
@@ -32,7 +31,6 @@ class Site:
         self.http: dict[str, HttpService] = {}
         self.websockets: dict[str, WebSocketService] = {}
         self.grpc: GrpcService | None = None
-        self.read_batch, self.write_batch = Batch(), Batch()
 
     def can_share_with(self, endpoint: NetworkEndpoint) -> bool:
         """Whether an endpoint belongs here. One with port 0 that does not fit gets its own port."""

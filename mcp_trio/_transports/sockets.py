@@ -11,6 +11,7 @@ from .._nursery import open_background, open_nursery
 from .._server.engine import Engine
 from .endpoints import NetworkEndpoint, Unix
 from .listener import Acceptor, Speak, bind_tcp
+from .poller import open_poller
 from .site import Site
 
 
@@ -33,8 +34,8 @@ async def serve_sockets(
 
     A worker has `inherited` each endpoint's sockets from the supervisor that bound them.
     """
-    async with open_nursery() as connections:
-        acceptor = Acceptor(engine, connections, takes_turns=bool(inherited))
+    async with open_poller(engine.batch) as poller, open_nursery() as connections:
+        acceptor = Acceptor(engine, connections, poller, takes_turns=bool(inherited))
         with ExitStack() as stack:
             bound = await bind(endpoints, engine, stack, inherited)
             listeners = [(listener, one.speak) for one in bound for listener in one.sockets]

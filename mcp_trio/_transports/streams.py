@@ -28,6 +28,11 @@ class EagerStream(trio.abc.HalfCloseableStream):
         self._readable = read_descriptor
         self._writable = write_descriptor
         self._read_size = _SMALL_READ
+        self.ended: Exception | None = None
+        """An end that was read along with data, and that the descriptor will not signal again."""
+
+    def fileno(self) -> int:
+        return self._readable
 
     @abstractmethod
     def _read(self, size: int) -> bytes: ...

@@ -7,6 +7,8 @@ a field have a type that msgspec does not know.
 import dataclasses
 import typing
 from collections.abc import Callable, Sequence
+from functools import partial
+from operator import attrgetter
 from typing import Annotated, Any, NamedTuple
 
 import msgspec
@@ -15,7 +17,7 @@ from msgspec.structs import asdict, astuple
 
 from .metadata import as_field_info
 from .problems import Mismatch
-from .shape import Finish, struct_layout
+from .shape import Finish, InBulk, Shape, struct_layout
 
 
 class Field(NamedTuple):
@@ -130,12 +132,6 @@ def finish_record(
         build = dict
     if build is dict and not special and not renamed:
         return asdict
-    if (
-        build is not dict
-        and all(field.required for field in fields)
-        and _parameters(build) == names
-    ):
-        return _finish_by_position(build, fields, finishes)
 
     def finish_fields(struct: Any) -> Any:
         values = dict(zip(names, astuple(struct), strict=True)) if renamed else asdict(struct)
@@ -160,33 +156,28 @@ def finish_record(
     return finish_fields
 
 
+def finish_records(
+    build: Callable[..., Any], fields: Sequence[Field], shapes: Sequence[Shape]
+) -> InBulk | None:
+    """Build a list of the usual records a column at a time, with no loop in Python."""
+    names = [field.name for field in fields]
+    if not names or _parameters(build) != names or not all(field.required for field in fields):
+        return None
+    columns = list(map(_column, _slot_names(fields), shapes))
+    return lambda structs: map(build, *[column(structs) for column in columns])
+
+
+def _column(slot: str, shape: Shape) -> InBulk:
+    values = partial(map, attrgetter(slot))
+    if finish_all := shape.in_bulk or (shape.finish and partial(map, shape.finish)):
+        return lambda structs: finish_all(list(values(structs)))
+    return values
+
+
 def _parameters(build: Callable[..., Any]) -> list[str]:
     """The parameters of a dataclass's constructor that can be given by position."""
     code = getattr(getattr(build, "__init__", None), "__code__", None)
     return list(code.co_varnames[1 : code.co_argcount]) if code else []
-
-
-def _finish_by_position(
-    build: Callable[..., Any], fields: Sequence[Field], finishes: Sequence[Finish | None]
-) -> Finish:
-    """The usual record, at half the cost of one that needs keywords."""
-    nested = [(index, finish) for index, finish in enumerate(finishes) if finish]
-
-    def finish_fields(struct: Any) -> Any:
-        values: Any = astuple(struct)
-        if nested:
-            values = list(values)
-            for index, finish in nested:
-                try:
-                    values[index] = finish(values[index])
-                except Mismatch as error:
-                    raise error.inside(fields[index].key) from None
-        try:
-            return build(*values)
-        except (TypeError, ValueError) as error:
-            raise Mismatch.from_error(error) from None
-
-    return finish_fields
 
 
 def _typed_dict_field(cls: Any, name: str, hint: Any) -> Field:

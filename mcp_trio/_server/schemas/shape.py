@@ -13,12 +13,15 @@ from ...types import JsonObject
 from .problems import Mismatch
 
 Finish = Callable[[Any], Any]
+InBulk = Callable[[Sequence[Any]], Iterable[Any]]
 
 
 class Shape(NamedTuple):
     wire: Any
     schema: JsonObject
     finish: Finish | None = None
+    in_bulk: InBulk | None = None
+    """A faster `finish` for all the items of a list, which cannot say where it failed."""
 
     def reader(self) -> Callable[[bytes | msgspec.Raw], Any]:
         """A function from JSON to the finished value, which raises `Mismatch`."""
@@ -34,13 +37,20 @@ class Shape(NamedTuple):
         return read
 
 
-def finish_items(build: Finish, finishes: Iterable[Finish | None]) -> Finish:
+def finish_items(
+    build: Finish, finishes: Iterable[Finish | None], in_bulk: InBulk | None = None
+) -> Finish:
     """Finish each item of an array with the next of `finishes`, which may be endless."""
 
     def finish(items: Sequence[Any]) -> Any:
         done: list[Any] = []
+        if in_bulk:
+            try:
+                done += in_bulk(items)
+            except (Mismatch, TypeError, ValueError):
+                pass  # the next item is at fault, and the loop finds where in it
         try:
-            for item, finish_item in zip(items, finishes, strict=False):
+            for item, finish_item in zip(items[len(done) :], finishes, strict=False):
                 done.append(finish_item(item) if finish_item else item)
         except Mismatch as error:
             raise error.inside(len(done)) from None

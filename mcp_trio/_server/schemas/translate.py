@@ -20,7 +20,15 @@ from ...types import JsonObject
 from .docstrings import parse_docstring
 from .metadata import Metadata, read_metadata
 from .publish import DEFINITIONS, with_references
-from .records import Field, finish_record, is_record, layout, record_fields, stand_in
+from .records import (
+    Field,
+    finish_record,
+    finish_records,
+    is_record,
+    layout,
+    record_fields,
+    stand_in,
+)
 from .scalars import SCALARS, constrained, enum_shape, enumeration, literal, scalar
 from .shape import Shape, construct, finish_items, finish_values, union
 
@@ -101,7 +109,12 @@ class Translator:
         finishes = [shape.finish for shape in shapes]
         if self._output and not any(finishes):
             return Shape(struct, schema)
-        return Shape(struct, schema, finish_record(build, fields, finishes))
+        return Shape(
+            struct,
+            schema,
+            finish_record(build, fields, finishes),
+            finish_records(build, fields, shapes),
+        )
 
     def _compound(self, annotation: Any, kind: Any, arguments: tuple[Any, ...]) -> Shape:
         if kind in (typing.Union, types.UnionType):
@@ -178,7 +191,7 @@ class Translator:
         if self._output:
             kind = list
         if item.finish:
-            finish = finish_items(kind, itertools.repeat(item.finish))
+            finish = finish_items(kind, itertools.repeat(item.finish), item.in_bulk)
             return Shape(types.GenericAlias(list, item.wire), schema, finish)
         return Shape(kind[item.wire, ...] if kind is tuple else kind[item.wire], schema)
 

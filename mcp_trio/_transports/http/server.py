@@ -16,7 +16,7 @@ import trio
 
 from ..._protocol.errors import INVALID_REQUEST, over_limit
 from ..._protocol.limits import KIB
-from ..connection import LAST_CALL_SECONDS, Connection, logger
+from ..connection import LAST_CALL_SECONDS, Connection
 from ..guard import Head, Headers, Refusal, Response, refusal
 from ..streams import EagerStream
 from .exchange import Exchange
@@ -36,8 +36,8 @@ class Http1Server:
     def __init__(self, connection: Connection, site: Site) -> None:
         self._connection = connection
         self._site = site
-        self._core = site.engine.core
         self._limits = site.engine.limits
+        self._batch = site.engine.batch
         self._alarm = connection.alarm
         self._outbox = connection.outbox
         self._parser = RequestParser(self._limits.max_head_bytes, connection.address)
@@ -87,24 +87,23 @@ class Http1Server:
 
     async def _read_requests(self) -> None:
         """Return when there is a token to verify, or the connection is to end."""
-        parser, connection = self._parser, self._connection
         while True:
             self._advance()
             if self._closing or (self._exchange and self._exchange.stage == "verifying"):
                 return
-            if self._exchange is None and parser.unread_bytes:
-                await self._outbox.drained()
-                continue
-            if parser.unread_bytes > _MAX_READ_AHEAD:
-                await trio.sleep_forever()
-            while data := await connection.stream.receive_some():
-                waiting = self._exchange or parser.unread_bytes
-                parser.feed(bytes(data))
-                if waiting or not self._core.running_calls:
-                    break
-                self._site.read_batch.add(self._advance_in_batch, connection.nursery)
-            else:
-                self._closing = True
+            if self._exchange or not self._parser.unread_bytes:
+                break
+            await self._outbox.drained()
+        if self._parser.unread_bytes > _MAX_READ_AHEAD:
+            await trio.sleep_forever()
+        await self._connection.read(self._receive)
+        self._closing = True
+
+    def _receive(self, data: bytes) -> None:
+        self._parser.feed(data)
+        self._advance()
+        if self._parser.unread_bytes or (self._exchange and self._exchange.stage == "verifying"):
+            self._alarm.ring()  # the rest may have to wait
 
     def _advance(self) -> None:
         """Act on the bytes that have come, as far as that can be done without waiting."""
@@ -119,15 +118,6 @@ class Http1Server:
                     return
         except Refusal as refused:
             self._refuse(refused)
-
-    def _advance_in_batch(self) -> None:
-        try:
-            self._advance()
-        except Exception:
-            logger.exception("A connection failed")
-            self._connection.scope.cancel()
-        if self._parser.unread_bytes or (self._exchange and self._exchange.stage == "verifying"):
-            self._alarm.ring()  # the rest is for the connection's own task
 
     def _read_head(self) -> None:
         head = self._parser.read_head()
@@ -210,8 +200,8 @@ class Http1Server:
         self._cut_short |= self._parser.in_body
         framing = b"\r\n" if status == 204 else b"content-length: %d\r\n\r\n" % len(body)
         pieces = self._head(status, headers), framing, b"" if self._method == "HEAD" else body
-        if self._core.running_calls:
-            self._outbox.send_soon(*pieces, batch=self._site.write_batch)
+        if self._batch.running:
+            self._outbox.send_soon(*pieces)
         else:
             self._outbox.send(*pieces)
         self._await_next_request()

@@ -35,7 +35,6 @@ class TlsStream(EagerStream):
         super().__init__(self.socket.fileno(), self.socket.fileno())
         self._transport = transport
         self._session = session
-        self._ending: Exception | None = None
         self.alpn: str | None = None
         """The protocol that the handshake chose, if it chose one."""
 
@@ -63,7 +62,7 @@ class TlsStream(EagerStream):
 
     async def receive_some(self, max_bytes: int | None = None) -> bytes:
         self._check_open()
-        if self._ending or self._session.pending():  # the socket may have nothing more to say
+        if self.ended or self._session.pending():  # the socket may have nothing more to say
             await trio.lowlevel.checkpoint()
             return self._read(max_bytes or _RECORD_BYTES)
         return await super().receive_some(max_bytes)
@@ -71,7 +70,7 @@ class TlsStream(EagerStream):
     def _read(self, size: int) -> bytes:
         self._check_open()
         records: list[bytes] = []
-        while size and not self._ending:
+        while size and not self.ended:
             try:
                 record = self._session.recv(min(size, _RECORD_BYTES))
             except WOULD_BLOCK:
@@ -80,14 +79,14 @@ class TlsStream(EagerStream):
                 raise BlockingIOError from None
             except FAILURES as error:
                 clear_error_queue(error)
-                self._ending = error.with_traceback(None)
+                self.ended = error.with_traceback(None)
                 break
             records.append(record)
             size -= len(record)
             if len(record) < _RECORD_BYTES:
                 break
-        if not records and self._ending and not is_end_of_stream(self._ending):
-            raise trio.BrokenResourceError(describe(self._ending)) from self._ending
+        if not records and self.ended and not is_end_of_stream(self.ended):
+            raise trio.BrokenResourceError(describe(self.ended)) from self.ended
         return b"".join(records)
 
     def _write(self, data: bytes | bytearray | memoryview) -> int:
