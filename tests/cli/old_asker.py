@@ -7,6 +7,7 @@ import threading
 
 FORM = {"type": "object", "properties": {"name": {"type": "string"}}}
 writing = threading.Lock()
+lingering = []
 
 
 def send(**message):
@@ -27,7 +28,8 @@ def ask(id, secret):
 for message in map(json.loads, sys.stdin):
     match message:
         case {"method": "initialize", "id": id}:
-            send(id=id, result={"protocolVersion": "2025-11-25", "capabilities": {"tools": {}}})
+            offered = {"tools": {"listChanged": True}}
+            send(id=id, result={"protocolVersion": "2025-11-25", "capabilities": offered})
             if "roots" in sys.argv:
                 send(id="roots", method="roots/list")
         case {"id": str(id), "result": {"content": {"name": "again"}}}:
@@ -35,7 +37,18 @@ for message in map(json.loads, sys.stdin):
         case {"id": str(id), "result": {"content": {"name": name}}}:
             answer(int(id.split()[1]), name)
         case {"id": id, "params": {"name": "confide", "arguments": {"secret": secret}}}:
+            while lingering:
+                ask(*lingering.pop())
             threading.Timer(0.15, ask, (id, secret)).start()
+        case {"id": id, "params": {"name": "linger", "arguments": {"secret": secret, "end": end}}}:
+            lingering.append((id, secret))  # it asks when the next call comes
+            if end:
+                answer(id, "ended")
+            else:
+                token = message["params"]["_meta"]["progressToken"]
+                send(
+                    method="notifications/progress", params={"progressToken": token, "progress": 1}
+                )
         case {"id": id, "params": {"name": "pid"}}:
             answer(id, str(os.getpid()))
         case {"method": _, "id": id}:

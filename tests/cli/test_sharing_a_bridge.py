@@ -20,7 +20,8 @@ async def anyone(token):
 
 async def bridged(nursery, target, auth=anyone):
     bridge = bridge_to(target, {}, shared=True)
-    return (await nursery.start(bridge.serve, Http(ANY_PORT, auth=auth))).urls[0]
+    endpoint = Http(ANY_PORT, auth=auth, trusted_proxies=["127.0.0.1"])
+    return (await nursery.start(bridge.serve, endpoint)).urls[0]
 
 
 async def pid(url, who):
@@ -53,7 +54,8 @@ async def test_each_caller_gets_its_own_question_and_log(nursery, auth):
     assert seen == {"ada": ["ada"] * 3, "bob": ["bob"] * 3}
 
 
-async def test_a_second_question_follows_its_own_call(nursery):
+async def test_a_second_question_follows_its_own_call(nursery, monkeypatch):
+    monkeypatch.setattr("mcp_trio._transports.bridge.overlap._PATIENCE_SECONDS", 0.01)
     url, bob_is_asked = await bridged(nursery, OLD_ASKER, None), trio.Event()
 
     async def bob():
@@ -72,8 +74,61 @@ async def test_a_second_question_follows_its_own_call(nursery):
         return {"name": "again"}
 
     async with connect(url, on_elicit=on_elicit) as ada:
+        first = await pid(url, None)
         result = await ada.call_tool("confide", {"secret": "ada"}, timeout=30)
     assert result.content[0].text == "ada"
+    with trio.fail_after(30):  # the session that bob left to ada ends with her call
+        while Path(f"/proc/{first}").exists():  # noqa: ASYNC110, ASYNC240
+            await trio.sleep(0.01)
+
+
+async def cancel_a_call(client):
+    with trio.CancelScope() as scope:
+        arguments = {"secret": "ada", "end": False}
+        await client.call_tool("linger", arguments, on_progress=lambda _: scope.cancel())
+
+
+def overhearing(heard):
+    return {
+        "on_elicit": lambda question: heard.append(question.message) or {"name": "bob"},
+        "on_log": lambda log: heard.append(log.data),
+    }
+
+
+async def test_a_cancelled_call_says_nothing_to_another_anonymous_caller(nursery):
+    url, heard = await bridged(nursery, OLD_ASKER, None), []
+    async with connect(url) as ada, connect(url, **overhearing(heard)) as bob:
+        first = await pid(url, None)
+        await cancel_a_call(ada)
+        assert (await bob.call_tool("pid")).content[0].text == first  # it has never asked
+        with pytest.raises(RpcError, match="may be for another client"):
+            await bob.call_tool("confide", {"secret": "bob"})
+        async with ada.listen(tools=True) as events:
+            for _ in range(2):  # now that it is known to ask, no call fails
+                await bob.call_tool("confide", {"secret": "bob"})
+                await cancel_a_call(ada)
+            with trio.fail_after(30):
+                await anext(events)  # the stream has moved to the new session
+    assert heard == ["bob"] * 4
+
+
+async def test_an_ended_call_says_nothing_to_another_address(nursery):
+    url, heard = await bridged(nursery, OLD_ASKER, None), []
+    async with connect(url, headers={"x-forwarded-for": "192.0.2.1"}) as ada:
+        await ada.call_tool("linger", {"secret": "ada", "end": True})
+    async with connect(url, headers={"x-forwarded-for": "192.0.2.2"}, **overhearing(heard)) as bob:
+        await bob.call_tool("confide", {"secret": "bob"})
+    assert heard == ["bob"] * 2
+
+
+async def test_a_client_on_one_connection_keeps_its_session_after_cancelling(nursery):
+    bridge = bridge_to(OLD_ASKER, {}, shared=True)
+    [url] = (await nursery.start(bridge.serve, "ws://127.0.0.1:0")).urls
+    async with connect(url, **overhearing([])) as ada:
+        first = await ada.call_tool("pid")
+        await ada.call_tool("confide", {"secret": "ada"})
+        await cancel_a_call(ada)
+        assert await ada.call_tool("pid") == first
 
 
 async def test_the_question_of_a_cancelled_call_reaches_no_other_principal(nursery):
@@ -95,7 +150,7 @@ async def test_the_question_of_a_cancelled_call_reaches_no_other_principal(nurse
 
 
 async def test_a_principal_keeps_its_session_until_the_room_is_needed(nursery, monkeypatch):
-    monkeypatch.setattr("mcp_trio._transports.bridge.sharing.MAX_SESSIONS", 2)
+    monkeypatch.setattr("mcp_trio._transports.bridge.sessions.MAX_SESSIONS", 2)
     url = await bridged(nursery, OLD_ASKER)
     ada, bob = await pid(url, "ada"), await pid(url, "bob")
     assert await pid(url, "ada") == ada != bob

@@ -58,8 +58,16 @@ class Upstream:
                         self._is_old = False
         return bool(self._is_old)
 
-    async def answer(self, round: Round, owns_logs: Callable[[], bool] = lambda: True) -> Answer:
-        """`owns_logs` says whether a log message that comes now is certainly this caller's."""
+    async def answer(
+        self,
+        round: Round,
+        owns_logs: Callable[[], bool] = lambda: True,
+        on_question: Callable[[str], None] = lambda state: None,
+    ) -> Answer:
+        """`owns_logs` says whether a log message that comes now is certainly this caller's.
+
+        `on_question` may raise `RpcError`, to give up the call in place of passing a question on.
+        """
         token, method = round.meta.progress_token, round.request.method
 
         async def relay(message: Message) -> None:
@@ -88,7 +96,7 @@ class Upstream:
         if kind is None:
             return _modernized(method, result)
         if kind == "input_required":
-            self._check_questions(round, result)
+            self._check_questions(round, result, on_question)
         return Encoded(dict, result)
 
     async def send(self, round: Round, options: CallOptions, relay: Relay) -> msgspec.Raw:
@@ -141,10 +149,13 @@ class Upstream:
                 self._tools = {tool.name: _parameters(tool.input_schema) for tool in tools}
             return self._tools.get(name, ())
 
-    def _check_questions(self, round: Round, result: msgspec.Raw) -> None:
+    def _check_questions(
+        self, round: Round, result: msgspec.Raw, on_question: Callable[[str], None]
+    ) -> None:
         """An older server asks without knowing what this one client can answer."""
         try:
             asking = msgspec.json.decode(result, type=InputRequiredResult)
+            on_question(asking.request_state or "")
             needed = capabilities_for((asking.input_requests or {}).values())
             require_capabilities(needed, round.meta.capabilities)
         except msgspec.ValidationError:
