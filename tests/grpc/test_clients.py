@@ -2,6 +2,8 @@
 
 import subprocess
 import sys
+import threading
+from functools import partial
 
 import pytest
 import trio
@@ -19,6 +21,7 @@ from mcp_trio import (
     types,
 )
 from mcp_trio._nursery import open_background, open_nursery
+from mcp_trio._transports.grpc.rpcs import Rpc
 from tests.client.scripted import serve_tcp
 from tests.grpc.served import App, text_of
 from tests.serving import eventually
@@ -283,3 +286,52 @@ async def test_a_header_is_trimmed_as_it_is_over_http():
 async def test_legacy_is_refused_since_it_would_do_nothing():
     with trio.fail_after(3), pytest.raises(ValueError, match="legacy=True"):
         await App().server.serve(Grpc(TUNNEL, legacy=True))
+
+
+@pytest.mark.parametrize(
+    "step", ["encode_params", "decode_params", "encode_result", "decode_result"]
+)
+async def test_other_calls_go_on_while_a_large_typed_message_is_converted(step, monkeypatch):
+    convert, began, go_on = getattr(Rpc, step), threading.Event(), threading.Event()
+
+    def slowly(rpc, message):
+        if len(str(message)) > 10_000:
+            began.set()
+            assert go_on.wait(5)
+        return convert(rpc, message)
+
+    async def echo():
+        assert await text_of(client, "echo", {"text": "x" * 10_000}) == "x" * 10_000
+
+    monkeypatch.setattr(Rpc, step, slowly)
+    app = App()
+    async with app.serving(TYPED) as url, connect(url) as client:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(echo)
+            await eventually(began.is_set)
+            assert await text_of(client, "echo", {"text": "small"}) == "small"
+            go_on.set()
+        await eventually(lambda: not app.running.statistics().buffered_bytes)
+
+
+async def test_a_typed_call_that_is_cancelled_while_it_is_converted_never_runs(monkeypatch):
+    convert, began, go_on = Rpc.decode_params, threading.Event(), threading.Event()
+
+    def slowly(rpc, message):
+        began.set()
+        assert len(message) < 10_000 or go_on.wait(5)
+        return convert(rpc, message)
+
+    monkeypatch.setattr(Rpc, "decode_params", slowly)
+    app = App()
+    async with app.serving(TYPED) as url, connect(url) as client:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(partial(client.call_tool, "wait", meta={"padding": "x" * 10_000}))
+            await eventually(began.is_set)
+            assert app.running.statistics().buffered_bytes > 10_000
+            nursery.cancel_scope.cancel()
+        await client.list_tools()  # by now the server has read the cancellation
+        go_on.set()
+        await eventually(lambda: not app.running.statistics().buffered_bytes)
+        await client.list_tools()
+        assert app.started == 0

@@ -1,7 +1,7 @@
 """A bound on the fields in a typed message, checked before protobuf parses it.
 
-Two bytes on the wire can be a whole message, which Python then converts while all other calls
-wait. So the size of a message does not bound its cost.
+Two bytes on the wire can be a whole message, which Python then has to convert. So the size of a
+message does not bound its cost.
 """
 
 from functools import cache

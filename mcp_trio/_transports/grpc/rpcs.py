@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..._protocol import meta
+from ..._protocol.limits import KIB
 from ...types import JsonObject
 from .census import parse
 from .mapping import fill, read, refuse_rounded_integers
@@ -14,6 +15,10 @@ except ImportError as error:
     raise ImportError(
         "The typed gRPC service needs the extra grpc-typed: pip install 'mcp-trio[grpc-typed]'"
     ) from error
+
+# Converting takes up to 2 µs a byte, so a larger message is converted in a thread while other calls
+# go on. Each server and client uses one thread at a time: more would only take the GIL from them.
+MAX_INLINE_BYTES = 8 * KIB
 
 
 @dataclass(frozen=True, slots=True)

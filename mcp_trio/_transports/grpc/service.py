@@ -34,9 +34,9 @@ class GrpcService:
             TUNNEL_PATH: _TunnelCall
         }
         if endpoint.typed:
-            from .typed_service import CALLS
+            from .typed_service import typed_calls
 
-            self._calls |= CALLS
+            self._calls |= typed_calls()
         self._names = {"", *(path.split("/")[1] for path in self._calls)}
         self._calls[_HEALTH_PATH] = partial(_HealthCheck, self._health_of)
 

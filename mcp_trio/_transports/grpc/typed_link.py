@@ -1,9 +1,14 @@
 """The client's side of the typed service. A method that has no RPC goes through the tunnel."""
 
+from collections.abc import Callable
+from functools import partial
+from typing import TypeVar
+
+import trio
 from google.protobuf.message import DecodeError
 from msgspec import Raw
 
-from ..._client.link import Exchange, Outgoing
+from ..._client.link import Exchange, LinkOptions, Outgoing
 from ..._protocol.codec import decode, encode
 from ..._protocol.errors import (
     INTERNAL_ERROR,
@@ -18,9 +23,11 @@ from ..._protocol.jsonrpc import ErrorObject, Message
 from ..._protocol.mirror import mirror_headers
 from .call import Call
 from .link import TunnelExchange, TunnelLink, status_error
-from .rpcs import RPCS, Rpc, disclaim_tasks, target_of
+from .rpcs import MAX_INLINE_BYTES, RPCS, Rpc, disclaim_tasks, target_of
 from .shapes import Unmappable
 from .wire import TUNNEL_PATH, Status, framed, read_error, read_status, wrap
+
+T = TypeVar("T")
 
 _RPCS = {rpc.method: rpc for rpc in RPCS}
 
@@ -45,6 +52,15 @@ _TRANSPORT_STATUSES = frozenset(
 class TypedLink(TunnelLink):
     mirrors_headers = False
 
+    def __init__(self, url: str, options: LinkOptions, nursery: trio.Nursery) -> None:
+        super().__init__(url, options, nursery)
+        self._thread = trio.CapacityLimiter(1)
+
+    async def convert(self, size: int, convert: Callable[[], T]) -> T:
+        if size <= MAX_INLINE_BYTES:
+            return convert()
+        return await trio.to_thread.run_sync(convert, limiter=self._thread)
+
     async def send(self, request: Outgoing) -> Exchange:
         rpc = _RPCS.get(request.method)
         if rpc is None:
@@ -52,7 +68,7 @@ class TypedLink(TunnelLink):
         params = decode(request.frame)["params"]  # `request.params` may hold structs
         disclaim_tasks(params)
         try:
-            message = framed(rpc.encode_params(params))
+            message = await self.convert(len(request.frame), partial(rpc.encode_params, params))
         except Unmappable as error:
             reason = f"The typed gRPC service cannot carry this request: {error}"
             raise RpcError(INVALID_PARAMS, f"{reason}. Use a grpc:// address") from None
@@ -60,9 +76,8 @@ class TypedLink(TunnelLink):
         target = target_of(params)
         if rpc.routing_header and isinstance(target, str) and _is_plain(target):
             metadata[rpc.routing_header] = target
-        return _TypedExchange(
-            await self._call(request, rpc.path, metadata, message), rpc, request.id
-        )
+        call = await self._call(request, rpc.path, metadata, framed(message))
+        return _TypedExchange(self, call, rpc, request.id)
 
     async def _send_through_tunnel(self, request: Outgoing) -> Exchange:
         metadata = {**request.headers, **mirror_headers(request.method, request.params)}
@@ -78,7 +93,8 @@ class TypedLink(TunnelLink):
 
 
 class _TypedExchange:
-    def __init__(self, call: Call, rpc: Rpc, request_id: int) -> None:
+    def __init__(self, link: TypedLink, call: Call, rpc: Rpc, request_id: int) -> None:
+        self._link = link
         self._call = call
         self._rpc = rpc
         self._id = request_id
@@ -92,8 +108,9 @@ class _TypedExchange:
             self._response = message
         status, detail = read_status(call.metadata)
         if status is Status.OK and self._response is not None:
+            read = partial(self._rpc.decode_result, self._response)
             try:
-                result = self._rpc.decode_result(self._response)
+                result = await self._link.convert(len(self._response), read)
             except (DecodeError, Unmappable) as error:
                 reason = f"The reply is no valid {self._rpc.response_type.__name__}: {error}"
                 raise InvalidResponse(reason, http_status=call.http_status) from None
