@@ -332,3 +332,19 @@ async def test_with_unequal_limits_a_message_over_one_costs_no_other_call(smalle
                     await client.call_tool("repeat", {"text": text, "times": times})
                 await client.list_tools()
                 assert running.statistics().calls == 1
+
+
+async def test_a_notification_over_the_clients_limit_costs_no_call(caplog):
+    server, heard = Server("talkative"), []
+
+    @server.tool
+    async def talk(ctx: Context) -> str:
+        await ctx.log("info", "x" * 10_000)
+        await ctx.log("info", "short")
+        return "done"
+
+    options = {"limits": Limits(max_message_bytes=10_000), "on_log": heard.append}
+    async with serving(server, ADDRESS) as running, connect(running.url, **options) as client:
+        assert text_of(await client.call_tool("talk")) == "done"
+    assert [log.data for log in heard] == ["short"]
+    assert "over its client's limit" in caplog.text

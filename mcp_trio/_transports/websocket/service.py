@@ -11,6 +11,7 @@ from ..._nursery import open_background
 from ..._protocol.errors import RpcError, over_limit, quoted
 from ..._protocol.jsonrpc import encode_error, peek_id
 from ..._server.engine import Engine
+from ..._server.failures import logger
 from ..._server.seam import Peer
 from ...types import RequestId
 from ..connection import Connection
@@ -105,10 +106,15 @@ class _ServerWire(Wire):
         self._max_bytes = max_bytes
 
     def send(self, frame: bytes, more: bool = False) -> None:
-        if len(frame) > self._max_bytes and (id := _answered_id(frame)) is not None:
+        """The client would close at a message over its limit, and so lose its other calls."""
+        if (size := len(frame)) <= self._max_bytes:
+            super().send(frame, more)
+        elif (id := _answered_id(frame)) is None:
+            logger.warning("Skipped a message of %d bytes, which is over its client's limit", size)
+        else:
             error = over_limit("The reply is too large", "max_message_bytes", self._max_bytes)
-            frame = encode_error(id, RpcError(error.code, error.message, OVER_CLIENT_LIMIT))
-        super().send(frame, more)
+            stand_in = RpcError(error.code, error.message, OVER_CLIENT_LIMIT)
+            super().send(encode_error(id, stand_in), more)
 
 
 def _answered_id(frame: bytes) -> RequestId | None:
