@@ -13,6 +13,7 @@ from mcp_trio import (
     Elicit,
     Limits,
     Principal,
+    RateLimit,
     Roots,
     RpcError,
     Sample,
@@ -195,6 +196,44 @@ async def test_an_abandoned_call_is_cancelled_at_its_age_limit(autojump_clock):
         await trio.sleep(2)
         assert events == ["began", "ended"]
         await assert_refused(client, asked)
+
+
+async def test_a_retry_cannot_resume_a_call_that_has_just_been_cancelled(autojump_clock):
+    server = Server("test", limits=Limits(max_parked_age=10))
+
+    @server.tool
+    async def ask(ctx: Context) -> int:
+        try:
+            return (await ctx.elicit("How old?", Age)).years
+        finally:
+            with trio.move_on_after(2, shield=True):
+                await trio.sleep_forever()
+
+    async with as_client(server) as client:
+        asked = await park(client)
+        await trio.sleep(11)
+        with pytest.raises(RpcError, match="Invalid requestState"):
+            await resume(client, asked)
+
+
+async def test_a_retry_that_is_cancelled_just_as_it_resumes_leaves_the_call_parked(monkeypatch):
+    events, retrying = [], trio.CancelScope()
+    server = make_server(events, rate_limit=RateLimit(100))
+
+    async def take(charges):
+        """Like a shared backend, whose answer comes in the same turn as the cancellation."""
+        retrying.cancel()
+        with trio.CancelScope(shield=True):
+            await wait_all_tasks_blocked()
+
+    async with as_client(server) as client:
+        asked = await park(client)
+        with monkeypatch.context() as patch, retrying:
+            patch.setattr(server._core.backend, "take", take)
+            await resume(client, asked, years=1)
+        await wait_all_tasks_blocked(0.001)
+        assert (retrying.cancelled_caught, events) == (True, ["began"])
+        assert "7" in str((await resume(client, asked))["content"])
 
 
 async def test_the_timeout_stands_still_while_a_person_thinks(autojump_clock):
