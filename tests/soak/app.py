@@ -48,7 +48,9 @@ def make_server(limits=None, older=False):
         return text
 
     @server.tool
-    async def ask(text: str, ctx: Context) -> str:
+    async def ask(text: str, ctx: Context, times: int = 1) -> str:
+        for _ in range(times - 1):
+            await ctx.elicit(text, str)
         return await ctx.elicit(text, str)
 
     @server.tool
@@ -58,6 +60,19 @@ def make_server(limits=None, older=False):
     @server.tool
     async def touch(uri: str) -> None:
         server.notify_resource_updated(uri)
+
+    @server.tool
+    async def touch_all(uris: list[str]) -> None:
+        for uri in uris:
+            server.notify_resource_updated(uri)
+            await trio.lowlevel.checkpoint()
+
+    @server.tool
+    async def have_prompts(count: int) -> None:
+        """Add prompts until there are `count`, with `greet`."""
+        while events["prompts"] + 1 < count:
+            events["prompts"] += 1
+            server.add_prompt(greet, name=f"greet{events['prompts']}")
 
     @server.tool
     async def hoard_descriptors(seconds: float) -> None:
