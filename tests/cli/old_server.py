@@ -17,6 +17,8 @@ for message in map(json.loads, sys.stdin):
             capabilities = params["capabilities"]
             greeting = {"protocolVersion": "2025-11-25", "capabilities": {"tools": {}}}
             send(id=id, result={**greeting, "instructions": "Old but sound"})
+        case {"method": "tools/call", "params": {"name": "exit"}}:
+            break
         case {"method": "tools/call", "id": id} if "elicitation" in capabilities:
             question = {"message": "Who?", "requestedSchema": FORM}
             send(id=f"for {id}", method="elicitation/create", params=question)

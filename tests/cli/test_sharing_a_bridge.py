@@ -5,10 +5,12 @@ from pathlib import Path
 
 import pytest
 import trio
+import trio.testing
 
-from mcp_trio import Command, Http, Principal, RpcError, connect
+from mcp_trio import Command, Context, Http, Principal, RpcError, Server, connect
 from mcp_trio._transports.bridge import bridge_to
 from tests.embedding.sample import Sample
+from tests.serving import eventually
 
 ANY_PORT = "http://127.0.0.1:0/mcp"
 OLD_ASKER = Command([sys.executable, Path(__file__).with_name("old_asker.py")])
@@ -172,3 +174,41 @@ async def test_overlapping_callers_each_get_their_own_logs(nursery, far):
                 await ada.discover()
             calls.cancel_scope.cancel()
     assert ([log.data for log in heard["bob"]], heard["ada"]) == (["counted"], [])
+
+
+@pytest.mark.parametrize("as_command", [False, True])
+async def test_anonymous_callers_at_one_address_hear_none_of_each_others_logs(nursery, as_command):
+    server, waiting, go_on, heard = Server("logs"), set(), trio.Event(), {"ada": [], "bob": []}
+
+    @server.tool
+    async def say(name: str, ctx: Context) -> None:
+        waiting.add(name)
+        await go_on.wait()
+        await ctx.log("info", name)
+
+    async def call(name):
+        async with connect(url, on_log=lambda log: heard[name].append(log.data)) as client:
+            await client.call_tool("say", {"name": name})
+
+    if as_command:  # a stream cannot be opened twice either
+        target, far = trio.testing.memory_stream_pair()
+        nursery.start_soon(server.serve, far)
+    else:
+        [target] = (await nursery.start(server.serve, "ws://127.0.0.1:0")).urls
+    url = await bridged(nursery, target, None)
+    async with trio.open_nursery() as calls:
+        for name in heard:
+            calls.start_soon(call, name)
+        await eventually(lambda: len(waiting) == 2)
+        go_on.set()
+    assert heard == {name: [] if as_command else [name] for name in heard}
+
+
+async def test_a_restarted_target_can_still_ask(nursery):
+    target = Command([sys.executable, Path(__file__).with_name("old_server.py")], max_restarts=1)
+    url = await bridged(nursery, target, None)
+    async with connect(url) as plain, connect(url, **overhearing([])) as bob:
+        with pytest.raises(RpcError, match="failed"):
+            await plain.call_tool("exit")
+        await plain.list_tools()
+        assert (await bob.call_tool("greet")).text == "Hello, bob"

@@ -103,13 +103,15 @@ class Turns:
             logger.info("Moving to a new session, as a call on the last one may still ask")
 
 
+def client_of(round: Round) -> Hashable:
+    """Anonymous requests are known to be one client's if they share a connection or a session."""
+    return round.peer.owner or round.peer.headers.get("mcp-session-id") or round.peer
+
+
 def _party_of(round: Round) -> Hashable:
-    """Requests are known to be from one client if they share a connection or an HTTP session."""
     can = round.meta.capabilities
     hears = (can.elicitation, can.sampling, can.roots, round.meta.log_level)
-    if all(one is None for one in hears):
-        return None
-    return round.peer.headers.get("mcp-session-id") or round.peer
+    return None if all(one is None for one in hears) else client_of(round)
 
 
 class LogReaders:
@@ -123,7 +125,7 @@ class LogReaders:
     async def answer(self, round: Round) -> Answer:
         if round.meta.log_level is None:
             return await self._upstream.answer(round)
-        caller, overlaps = round.peer.caller, self._overlaps
+        caller, overlaps = client_of(round), self._overlaps
         self._callers[caller] += 1
         self._overlaps += len(self._callers) > 1
         try:

@@ -20,7 +20,7 @@ from ..._server.call import Answer, Call, Round
 from ..._server.server import Server
 from ..table import Target
 from .listening import ListenStreams
-from .overlap import LogReaders
+from .overlap import LogReaders, client_of
 from .sessions import Sessions
 from .upstream import Upstream, logger
 
@@ -70,7 +70,7 @@ class _Bridge:
             raise RpcError(INTERNAL_ERROR, cause) from None
 
     async def _to_current(self, round: Round) -> Answer:
-        common, caller = self._common, round.peer.caller
+        common, caller = self._common, client_of(round)
         if round.request.method == methods.LISTEN:
             return await self._listens.relay(lambda: nullcontext(common), round)
         if not self._shared or common.requester.link.mirrors_headers:  # HTTP and gRPC name calls

@@ -86,6 +86,7 @@ class OldLink:
         self._ids = itertools.count(-1, -1)  # the client's own count up
         self._handshake = trio.Lock()
         self._greeting: _Greeting | None = None
+        self._identity: types.JsonObject = {}
         self._listeners = Listeners(options.limits, self._unsubscribe, self._in_background)
         self._calls: dict[Mailbox, int] = {}  # how many questions each has had, oldest call first
         self._asking: dict[str, tuple[Mailbox, Message]] = {}
@@ -94,7 +95,7 @@ class OldLink:
         wire.on_unasked, wire.on_lost = self._on_unasked, self._on_lost
 
     async def shake_hands(self, request: Outgoing) -> _Greeting:
-        """Open a session unless there is one, as the client that `request` describes."""
+        """Open a session unless there is one, as the client that the first request described."""
         if self._greeting is None:
             async with self._handshake:
                 self._greeting = self._greeting or await self._initialize(request)
@@ -145,7 +146,8 @@ class OldLink:
         return _OldExchange(self, mailbox)
 
     async def _initialize(self, request: Outgoing) -> _Greeting:
-        identity = request.params["_meta"]
+        # Behind a bridge, the request that meets a restarted server speaks for one client only.
+        identity = self._identity = self._identity or request.params["_meta"]
         params = {
             "protocolVersion": VERSIONS[0],
             "capabilities": without_tasks(identity.get(meta.CLIENT_CAPABILITIES)),
