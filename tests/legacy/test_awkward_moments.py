@@ -74,6 +74,21 @@ async def test_the_replies_to_a_batch_stay_within_the_limits(limit):
     assert server._core.budget.used == 0
 
 
+async def test_replies_that_are_evicted_from_a_slow_batch_are_refused_and_not_lost(monkeypatch):
+    monkeypatch.setattr("mcp_trio._protocol.budget._PATIENCE_SECONDS", -1)
+    server, go_on = make_server(limits=Limits(max_buffered_bytes=200_000)), trio.Event()
+    server.add_tool(lambda: "x" * 150_000, name="large", thread=False)
+    server.add_tool(go_on.wait, name="slow")
+    async with initialized(server, "2025-03-26") as harness:
+        await harness.send([call("large", 1), call("slow", 2)])
+        await wait_all_tasks_blocked()
+        assert "result" in (await harness.exchange(call("large", 3)))[0]
+        go_on.set()
+        replies = await harness.receive()
+    assert sorted(reply["id"] for reply in replies) == [1, 2]
+    assert server._core.budget.used == 0
+
+
 async def test_a_session_does_not_keep_huge_capabilities():
     hello = initialize()
     hello["params"]["capabilities"]["experimental"] = {"a": {"b": "x" * 100_000}}

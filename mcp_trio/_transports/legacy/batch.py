@@ -16,6 +16,7 @@ class Batch:
         self._engine = engine
         self._reply = reply
         self._gathered = Accumulator(engine.budget)
+        self._gathered_ids: list[RequestId | None] = []
         self._refusals: list[bytes] = []  # small, and sent in place of what did not fit
         self._awaited = 1  # for `seal`, so that a quick member cannot end the batch
         self.members: list[Handle] = []
@@ -34,12 +35,22 @@ class Batch:
         self._gathered.clear()
 
     def take(self, id: RequestId | None, frame: bytes | None) -> None:
-        if frame is not None and (refusal := self._keep(b"," + frame)):
-            self._refusals.append(b"," + encode_error(id, refusal))
+        if frame is not None:
+            if refusal := self._keep(b"," + frame):
+                self._refuse(id, refusal)
+            else:
+                self._gathered_ids.append(id)
         self._awaited -= 1
         if not self._awaited:
+            if not self._gathered.add(b""):  # it was evicted while it waited for a slow member
+                self._gathered.clear()
+                for lost in self._gathered_ids:
+                    self._refuse(lost, self._engine.budget.refusal())
             frames = b"".join([self._gathered.take(), *self._refusals])
             self._reply.finish(b"[%b]" % frames[1:] if frames else None)
+
+    def _refuse(self, id: RequestId | None, error: RpcError) -> None:
+        self._refusals.append(b"," + encode_error(id, error))
 
     def _keep(self, piece: bytes) -> RpcError | None:
         limit = self._engine.limits.max_message_bytes
