@@ -1,13 +1,12 @@
 """The client's translator. It makes a server of the handshake era look like one of today's.
 
 Discovery and listen streams are answered here, from the handshake and from what the server sends
-unasked. The server's own requests become `input_required` results of a call that is waiting.
+unasked.
 """
 
 import dataclasses
 import itertools
 import logging
-import os
 from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Protocol
@@ -22,8 +21,6 @@ from ..._client.rounds import decode_result, result_of
 from ..._protocol import meta, methods
 from ..._protocol.codec import encode
 from ..._protocol.errors import (
-    INTERNAL_ERROR,
-    METHOD_NOT_FOUND,
     InvalidResponse,
     McpError,
     RpcError,
@@ -32,14 +29,14 @@ from ..._protocol.errors import (
 )
 from ..._protocol.jsonrpc import (
     Message,
-    encode_error,
     encode_notification,
     encode_request,
     encode_result,
 )
 from ..mailbox import Mailbox
 from .old_listeners import Listeners
-from .revisions import CONVERSATIONS, VERSIONS, without_tasks
+from .old_questions import Questions
+from .revisions import VERSIONS, without_tasks
 
 logger = logging.getLogger("mcp_trio.client")
 
@@ -81,16 +78,14 @@ class OldLink:
 
     def __init__(self, wire: Wire, options: LinkOptions, nursery: trio.Nursery) -> None:
         self._wire = wire
-        self._options = options
+        self._limits = options.limits
         self._nursery = nursery
         self._ids = itertools.count(-1, -1)  # the client's own count up
         self._handshake = trio.Lock()
         self._greeting: _Greeting | None = None
         self._identity: types.JsonObject = {}
         self._listeners = Listeners(options.limits, self._unsubscribe, self._in_background)
-        self._calls: dict[Mailbox, int] = {}  # how many questions each has had, oldest call first
-        self._asking: dict[str, tuple[Mailbox, Message]] = {}
-        self._guesses_askers = False
+        self._questions = Questions(options, wire.post, self._in_background)
         self._chores = 0
         wire.on_unasked, wire.on_lost = self._on_unasked, self._on_lost
 
@@ -111,13 +106,7 @@ class OldLink:
             return await self._send(request)
 
     def abandon(self, request_state: str) -> None:
-        if asking := self._asking.pop(request_state, None):
-            mailbox, question = asking
-            self.let_go(mailbox)
-            if self._guesses_askers and not all(call.ended for call in self._calls):
-                self._in_background(partial(self._answer_alone, question))  # it may be another's
-            else:
-                self._refuse(question, INTERNAL_ERROR, "The call was abandoned")
+        self._questions.abandon(request_state)
 
     async def _send(self, request: Outgoing) -> Exchange:
         greeting = await self.shake_hands(request)
@@ -126,24 +115,14 @@ class OldLink:
         if request.method == methods.LISTEN:
             subscribe = partial(self._call, request, "resources/subscribe")
             return await self._listeners.open(request, greeting.capabilities, subscribe)
-        if asking := self._asking.pop(request.params.get("requestState", ""), None):
-            mailbox, question = asking
-            self._calls[mailbox] = self._calls.pop(mailbox, 0)  # it is the latest again
-            exchange = _OldExchange(self, mailbox)
-            try:
-                await self._wire.post(_response(question, request.params.get("inputResponses", {})))
-            except BaseException:
-                exchange.close()
-                raise
-            return exchange
+        if resumed := await self._questions.resume(request):
+            return resumed
         params = dict(request.params)
         if rest := {k: v for k, v in params.pop("_meta").items() if k not in _NEW_META}:
             params["_meta"] = rest
         frame = encode_request(request.id, request.method, params)
         mailbox = await self._wire.send(dataclasses.replace(request, frame=frame))
-        if request.method in CONVERSATIONS:
-            self._calls[mailbox] = 0
-        return _OldExchange(self, mailbox)
+        return self._questions.follow(request, mailbox)
 
     async def _initialize(self, request: Outgoing) -> _Greeting:
         # Behind a bridge, the request that meets a restarted server speaks for one client only.
@@ -183,7 +162,7 @@ class OldLink:
             [greeting.protocol_version], greeting.capabilities, greeting.instructions
         )
         result.meta = {meta.SERVER_INFO: greeting.server_info} if greeting.server_info else None
-        mailbox = Mailbox(self._options.limits, lambda: None)
+        mailbox = Mailbox(self._limits, lambda: None)
         mailbox.put(Message("2.0", result=Raw(encode(result))), 0)
         return mailbox
 
@@ -192,63 +171,12 @@ class OldLink:
             self._listeners.deliver(message)
         elif message.method == "ping":
             self._in_background(partial(self._wire.post, encode_result(message.id, {})))
-        elif _as_question(message) is None:
-            self._refuse(message, METHOD_NOT_FOUND, f"Cannot answer {quoted(message.method)}")
         else:
-            self._guesses_askers |= origin is None
-            if call := origin if origin in self._calls else self._carrier():
-                self._calls[call] += 1
-                call.put(message, 0)
-            else:
-                self._in_background(partial(self._answer_alone, message))
-
-    def _carrier(self) -> Mailbox | None:
-        """A call to put a question of unknown origin to: the callbacks are the whole client's.
-
-        Questions are spread, so that no call uses up its rounds on those of others.
-        """
-        answering = {mailbox for mailbox, _ in self._asking.values()}
-        waiting = [call for call in reversed(self._calls) if not (call.ended or call.full)]
-        return min(waiting, key=lambda call: (call in answering, self._calls[call]), default=None)
+            self._questions.take(message, origin)
 
     def _on_lost(self, error: TransportError) -> None:
         self._greeting = None
         self._listeners.fail(error)
-
-    def suspend(self, mailbox: Mailbox, message: Message) -> Message:
-        """Keep a call open while its caller answers, and return the result that asks it to."""
-        if len(self._asking) >= self._options.limits.max_parked_calls:
-            self.abandon(next(iter(self._asking)))
-        state = os.urandom(16).hex()  # behind a bridge, many callers share this link
-        self._asking[state] = (mailbox, message)
-        question = _as_question(message)
-        assert question is not None
-        result = types.InputRequiredResult({"question": question}, state)
-        return Message("2.0", result=Raw(encode(result)))
-
-    def let_go(self, mailbox: Mailbox) -> None:
-        self._calls.pop(mailbox, None)
-        unread = mailbox.unread()
-        mailbox.close()
-        for message in unread:
-            if message.method and message.id is not None:  # it may have been another call's
-                self._on_unasked(message, None)
-
-    async def _answer_alone(self, message: Message) -> None:
-        question, answer = _as_question(message), self._options.answer
-        try:
-            if answer is None or question is None:
-                raise InvalidResponse("No call is open that could answer")
-            responses = await answer({"question": question})
-        except Exception as error:
-            logger.warning("Could not answer the server's %s", message.method, exc_info=error)
-            self._refuse(message, INTERNAL_ERROR, "The client could not answer")
-        else:
-            await self._wire.post(_response(message, responses))
-
-    def _refuse(self, message: Message, code: int, text: str) -> None:
-        refusal = encode_error(message.id, RpcError(code, text))
-        self._in_background(partial(self._wire.post, refusal))
 
     async def _unsubscribe(self, uri: str) -> None:
         frame = encode_request(next(self._ids), "resources/unsubscribe", {"uri": uri})
@@ -256,61 +184,15 @@ class OldLink:
 
     def _in_background(self, chore: Callable[[], Awaitable[None]]) -> None:
         closing = self._nursery.cancel_scope.cancel_called
-        if self._chores < self._options.limits.max_in_flight and not closing:
+        if self._chores < self._limits.max_in_flight and not closing:
             self._chores += 1
             self._nursery.start_soon(self._do, chore)
 
     async def _do(self, chore: Callable[[], Awaitable[None]]) -> None:
         try:
-            with trio.move_on_after(self._options.limits.max_parked_age):
+            with trio.move_on_after(self._limits.max_parked_age):
                 await chore()
         except McpError as error:
             logger.debug("A message to the server was lost: %s", error)
         finally:
             self._chores -= 1
-
-
-class _OldExchange:
-    def __init__(self, link: OldLink, mailbox: Mailbox) -> None:
-        self._link = link
-        self._mailbox = mailbox
-        self._suspended = False
-
-    async def receive(self) -> Message:
-        message = await self._mailbox.receive()
-        if message.method is None or message.id is None:
-            return message
-        self._suspended = True
-        return self._link.suspend(self._mailbox, message)
-
-    def close(self) -> None:
-        if not self._suspended:
-            self._link.let_go(self._mailbox)
-
-
-def _as_question(message: Message) -> types.InputRequest | None:
-    try:
-        fields = {"method": message.method, "params": message.params}
-        question: types.InputRequest = msgspec.convert(fields, types.InputRequest)
-    except msgspec.ValidationError:
-        return None
-    return question
-
-
-def _response(message: Message, responses: types.JsonObject) -> bytes:
-    """The answer to a server's request. In that era, the client filled in a form's defaults."""
-    assert message.id is not None
-    answer = responses.get("question")
-    if not isinstance(answer, dict):
-        return encode_error(message.id, RpcError(INTERNAL_ERROR, "The client gave no answer"))
-    question = _as_question(message)
-    if isinstance(question, types.ElicitRequest) and answer.get("action") == "accept":
-        fields = (question.params.requested_schema or {}).get("properties")
-        if isinstance(fields, dict):
-            defaults = {
-                name: field["default"]
-                for name, field in fields.items()
-                if isinstance(field, dict) and "default" in field
-            }
-            answer = {**answer, "content": defaults | (answer.get("content") or {})}
-    return encode_result(message.id, answer)
