@@ -1,17 +1,16 @@
 """What listing has taught the client about each tool: its headers, and its output schema."""
 
-from __future__ import annotations
-
 import logging
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
+import trio
+
+from .._protocol.codec import encode
 from .._protocol.errors import InvalidResponse, quoted
+from .._protocol.json_schema import QuickSchema
 from .._protocol.mirror import header_parameters
 from ..types import CallToolResult, JsonObject, Tool
 from .rounds import Requester
-
-if TYPE_CHECKING:
-    from .._protocol.json_schema import PeerSchema
 
 logger = logging.getLogger("mcp_trio.client")
 
@@ -25,7 +24,8 @@ class KnownTools:
     def __init__(self, requester: Requester) -> None:
         self._requester = requester
         self._schemas: dict[str, JsonObject | None] = {}
-        self._compiled: dict[str, PeerSchema] = {}
+        self._compiled: dict[str, QuickSchema] = {}
+        self._child = trio.Lock()
 
     def learn(self, tools: list[Tool]) -> list[Tool]:
         """Take note of a page, and return the tools in it that can be called."""
@@ -36,32 +36,37 @@ class KnownTools:
         self._schemas.clear()
         self._compiled.clear()
 
-    def accepts(self, name: str, result: CallToolResult) -> bool:
+    async def accepts(self, name: str, result: CallToolResult) -> bool:
         """Whether a result is known to be right. If not, the tools need listing before `check`."""
         if name not in self._schemas:
             return result.is_error or result.structured_content is None
-        return self._fits(name, result)
+        return await self._fits(name, result)
 
-    def check(self, name: str, result: CallToolResult) -> None:
+    async def check(self, name: str, result: CallToolResult) -> None:
         """Raise `InvalidResponse` if a result breaks the schema that its tool was listed with."""
         if name not in self._schemas:
             _keep(self._schemas, name, None)  # it is not listed, so do not look again
-        if not self._fits(name, result):
+        if not await self._fits(name, result):
             raise InvalidResponse(f"The result of {quoted(name)} breaks its output schema")
 
-    def _fits(self, name: str, result: CallToolResult) -> bool:
+    async def _fits(self, name: str, result: CallToolResult) -> bool:
         schema = self._schemas[name]
         if schema is None or result.is_error:
             return True
         if name not in self._compiled:
-            from .._protocol.json_schema import PeerSchema
+            _keep(self._compiled, name, QuickSchema(schema))
+        compiled, value = self._compiled[name], result.structured_content
+        try:
+            json = encode(value)
+            if (verdict := compiled.is_valid(value, len(json))) is not None:
+                return verdict
+            from .checking import is_valid_in_child
 
-            try:
-                _keep(self._compiled, name, PeerSchema(schema))
-            except ValueError as error:
-                cause = quoted(str(error))
-                raise InvalidResponse(f"{quoted(name)} has an unusable schema: {cause}") from None
-        return self._compiled[name].is_valid(result.structured_content)
+            async with self._child:
+                return await is_valid_in_child(compiled.json, json)
+        except (ValueError, RecursionError) as error:
+            reason = f"The result of {quoted(name)} cannot be checked: {error}"
+            raise InvalidResponse(reason) from None
 
     def _learn(self, tool: Tool) -> bool:
         name, requester = tool.name, self._requester

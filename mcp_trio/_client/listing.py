@@ -77,13 +77,13 @@ class Lists:
         self, name: str, call: CallOptions, result: types.CallToolResult
     ) -> None:
         """Raise `InvalidResponse` if a result breaks the output schema that its tool has now."""
-        if self.tools.accepts(name, result):
+        if await self.tools.accepts(name, result):
             return
         with trio.move_on_after(_LEARNING_SECONDS), suppress(McpError):
             async with self._learning:
-                if not self.tools.accepts(name, result):
+                if not await self.tools.accepts(name, result):
                     await self.relearn_tools(call)
-        self.tools.check(name, result)
+        await self.tools.check(name, result)
 
     def on_event(self, method: str) -> None:
         self.cache.on_event(method)

@@ -3,9 +3,9 @@
 A reference never leads outside its schema: nothing is fetched, and no file is read.
 """
 
-import logging
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 from urllib.parse import unquote
 
@@ -13,20 +13,29 @@ from ..types import JsonObject
 from .codec import encode
 from .errors import quoted
 
-logger = logging.getLogger("mcp_trio.client")
-
 MAX_DEPTH = 32
 MAX_SUBSCHEMAS = 4096
 MAX_PATTERN_LENGTH = 4096
 MAX_PATTERNS = 256  # one can take tens of milliseconds to compile
 MAX_BACKTRACKS = 10_000
 MAX_NESTED_UNEVALUATED = 6  # each one can multiply the work by 2.6
-MAX_WORK = 2**28  # a value's bytes, times the passes over them: about a second
 
-_BACKTRACKING = re.compile(r"\(\?<?[=!]|\\[1-9bBk]")
+# Within these, compiling and checking each take a tenth of a second or two at worst.
+_QUICK_WORK = 2**25  # a value's bytes, times the passes over them
+_UNBOUNDED = _QUICK_WORK + 1
+_QUICK_BYTES = 2**16  # of a schema, and of each compiled pattern
+_QUICK_PATTERN_CHARACTERS = 2048
+_NEVER_QUICK = re.compile(
+    rb'"unevaluated|"\$(id|dynamicRef|recursiveRef)"|"id":"'  # what `_passes` cannot follow
+    rb'|\(\?[-a-zA-Z]|\\[pP]|"regex"'  # flags and Unicode classes, which are slow to compile
+)
+_SLOW_KEYWORDS = {"multipleOf": 1000, "uniqueItems": 16}  # in passes
+
+_BACKTRACKING = re.compile(r"\(\?<?[=!]|\\[1-9bBk]|[)}]\{")  # a repeated group can cost as much
+_REPEATS = re.compile(r"([0-9]{1,9}),?\}")
 
 # Keywords whose members are not each tried on the whole value.
-_NOT_IN_TURN = frozenset({"properties", "required", "$defs", "default", "examples"})
+_NOT_IN_TURN = frozenset({"properties", "required", "$defs", "definitions", "default", "examples"})
 SCHEMA_MAPS = frozenset(
     {"properties", "patternProperties", "dependentSchemas", "dependencies", "$defs", "definitions"}
 )
@@ -90,30 +99,46 @@ class OwnSchema:
 class PeerSchema:
     """A schema from a peer. `ValueError` says that it is invalid, too costly or not whole.
 
-    It gives only a verdict, because explaining one can take exponential time. A check cannot be
-    interrupted, so a value that could take more than `MAX_WORK` passes unchecked: its sender
-    gains nothing by that, since it need not have given a schema at all.
+    It gives only a verdict, because explaining one can take exponential time.
     """
 
     def __init__(self, schema: JsonObject) -> None:
-        self._passes = sum(map(_passes, _entry_points(schema)))
+        _survey(schema)
         self._validator = _compile(schema, "the schema")
 
     def is_valid(self, value: Any) -> bool:
         try:
-            if (size := len(encode(value))) * self._passes > MAX_WORK:
-                logger.warning("A result of %d bytes is too costly to check by its schema", size)
-                return True
             return bool(self._validator.is_valid(value))
         except (ValueError, RecursionError):  # it is nested too deeply to check
             return False
 
 
-def _compile(schema: JsonObject, label: str) -> Any:
+class QuickSchema:
+    """A peer's schema, for an event loop: it does only the work that is sure to be quick."""
+
+    def __init__(self, schema: JsonObject) -> None:
+        self.json = encode(schema)
+        self._max_bytes = -1
+        if len(self.json) <= _QUICK_BYTES and not _NEVER_QUICK.search(self.json):
+            with suppress(ValueError, RecursionError):
+                characters = sum(map(len, _survey(schema)))
+                max_bytes = _QUICK_WORK // _passes(schema, schema, {})
+                if max_bytes and characters <= _QUICK_PATTERN_CHARACTERS:
+                    self._validator = _compile(schema, "the schema", _QUICK_BYTES)
+                    self._max_bytes = max_bytes
+
+    def is_valid(self, value: Any, size: int) -> bool | None:
+        """`None` if there is no quick verdict on a value that has `size` bytes as JSON."""
+        return bool(self._validator.is_valid(value)) if size <= self._max_bytes else None
+
+
+def _compile(schema: JsonObject, label: str, pattern_bytes: int | None = None) -> Any:
     import jsonschema_rs
 
     # The linear engine has no lookahead, which the patterns of common generators need.
-    patterns = jsonschema_rs.FancyRegexOptions(backtrack_limit=MAX_BACKTRACKS)
+    patterns = jsonschema_rs.FancyRegexOptions(
+        backtrack_limit=MAX_BACKTRACKS, size_limit=pattern_bytes
+    )
     try:
         return jsonschema_rs.validator_for(
             schema, offline=True, pattern_options=patterns, mask="the value"
@@ -124,9 +149,8 @@ def _compile(schema: JsonObject, label: str) -> Any:
         raise ValueError(f"{label} is invalid at {quoted('#/' + where)}: {reason}") from None
 
 
-def _entry_points(root: JsonObject) -> list[Any]:
-    """The root, and all that a reference can point at. `ValueError` names a broken limit."""
-    entries: dict[int, Any] = {id(root): root}
+def _survey(root: JsonObject) -> set[str]:
+    """A schema's patterns. `ValueError` names a limit that it breaks."""
     patterns: set[str] = set()
     pending: list[tuple[Any, int, int]] = [(root, 1, 0)]
     visited: dict[int, int] = {}
@@ -149,31 +173,40 @@ def _entry_points(root: JsonObject) -> list[Any]:
             if amount > limit:
                 raise ValueError(f"the schema is over the limit of {limit} {what}")
         pending += [(child, depth + 1, unevaluated) for child in subschemas(node)]
-        entries |= {id(each): each for each in subschemas({"$defs": node.get("$defs")})}
         if isinstance(reference := node.get("$ref"), str):
             # What it points at may lie under a keyword that this walk does not know.
-            pending.append((target := resolve_pointer(root, reference), 1, 0))
-            entries[id(target)] = target
-    return list(entries.values())
+            pending.append((resolve_pointer(root, reference), 1, 0))
+    return patterns
 
 
-def _passes(node: Any) -> int:
-    """About how often checking may go over one part of a value.
-
-    References are not followed: the validator remembers what each one gave.
-    """
+def _passes(node: Any, root: JsonObject, known: dict[int, int]) -> int:
+    """About how often checking may go over one part of a value. Recursion has no such bound."""
     if not isinstance(node, dict):
-        return 1
+        return 1 if isinstance(node, bool) else _UNBOUNDED
+    if id(node) in known:
+        return known[id(node)]
+    known[id(node)] = _UNBOUNDED
     rules = {keyword: rule for keyword, rule in node.items() if keyword not in _NOT_IN_TURN}
     if isinstance(choices := rules.get("enum"), list) and set(map(type, choices)) == {str}:
         del rules["enum"]  # strings alone are looked up
-    return (
+    inner, members = subschemas(rules), subschemas({"properties": node.get("properties")})
+    if isinstance(reference := node.get("$ref"), str):
+        inner.append(resolve_pointer(root, reference))
+    known[id(node)] = (
         1
-        + max(map(_passes, subschemas({"properties": node.get("properties")})), default=0)
-        + sum(map(_passes, subschemas(rules)))
+        + max((_passes(member, root, known) for member in members), default=0)
+        + sum(_passes(each, root, known) for each in inner)
         + sum(len(rule) for rule in rules.values() if isinstance(rule, list | dict))
-        + sum(MAX_BACKTRACKS for pattern in _patterns(node) if _BACKTRACKING.search(pattern))
+        + sum(passes for keyword, passes in _SLOW_KEYWORDS.items() if keyword in node)
+        + sum(map(_pattern_passes, _patterns(node)))
     )
+    return known[id(node)]
+
+
+def _pattern_passes(pattern: str) -> int:
+    if _BACKTRACKING.search(pattern):
+        return MAX_BACKTRACKS
+    return len(pattern) + 2 * sum(map(int, _REPEATS.findall(pattern)))
 
 
 def _patterns(node: JsonObject) -> list[str]:

@@ -110,6 +110,27 @@ async def test_a_structured_result_is_checked_against_the_output_schema(scripted
                 await client.call_tool("work", wrong)
 
 
+async def test_a_result_that_is_costly_to_check_is_checked_all_the_same(scripted):
+    schema = {"properties": {"text": {"pattern": "^(?!wrong)"}}}
+    server = await scripted(calls_only(echo_result, tool(outputSchema=schema)))
+    async with connect(server.url) as client:
+        right, wrong = {"text": "right" * 10_000}, {"text": "wrong" * 10_000}
+        result = await client.call_tool("work", {"structuredContent": right})
+        assert result.structured_content == right
+        with pytest.raises(InvalidResponse, match="breaks its output schema"):
+            await client.call_tool("work", {"structuredContent": wrong})
+
+
+async def test_a_result_that_takes_too_long_to_check_is_refused(scripted, monkeypatch):
+    monkeypatch.setattr("mcp_trio._client.checking._MAX_SECONDS", 0.2)
+    schema = {"anyOf": [{"pattern": "(?i)" + r"\p{Any}" * 500 + str(n)} for n in range(20)]}
+    server = await scripted(calls_only(echo_result, tool(outputSchema=schema)))
+    async with connect(server.url) as client:
+        await client.list_tools()
+        with pytest.raises(InvalidResponse, match="cannot be checked: it takes more"):
+            await client.call_tool("work", {"structuredContent": {}})
+
+
 async def test_a_ref_is_never_fetched(scripted, tmp_path):
     elsewhere = await scripted(lambda request: request.json({}))
     (tmp_path / "anything.json").write_text("{}")

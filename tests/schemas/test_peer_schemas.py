@@ -2,7 +2,7 @@
 
 import pytest
 
-from mcp_trio._protocol.json_schema import PeerSchema
+from mcp_trio._protocol.json_schema import PeerSchema, QuickSchema
 
 
 def nested(levels, wrap):
@@ -42,26 +42,43 @@ def test_a_pattern_may_look_ahead_but_not_backtrack_for_ever():
 @pytest.mark.parametrize(
     "items",
     [
-        {"anyOf": [{"minimum": n + 5} for n in range(4000)]},
+        {"anyOf": [{"minimum": n + 5} for n in range(2000)]},
         {"anyOf": [False] * 4000},
         {"enum": [[n] for n in range(4000)]},
-        {"$ref": "#far"},
+        {"allOf": [{"$ref": "#/$defs/far"}] * 40},
+        {"type": "string", "multipleOf": 1e-300},
         {"type": "string", "pattern": "(?=.*x)a"},
+        {"type": "string", "pattern": "a[ab]{300}c"},
     ],
-    ids=range(5),
+    ids=range(7),
 )
-def test_a_value_that_could_take_too_long_passes_unchecked_with_a_warning(items, caplog):
-    far = {"$anchor": "far", "anyOf": [False] * 4000}
-    schema = PeerSchema({"items": items, "$defs": {"far": far} if "$ref" in items else {}})
-    assert (schema.is_valid([1] * 10), caplog.text) == (False, "")
-    assert schema.is_valid([1] * 100_000)
-    assert "too costly" in caplog.text
+def test_a_value_that_could_take_long_has_no_quick_verdict(items):
+    far = {"anyOf": [False] * 40}
+    schema = QuickSchema({"items": items, "$defs": {"far": far}})
+    assert (schema.is_valid([1], 3), schema.is_valid([1] * 100_000, 200_000)) == (False, None)
 
 
-def test_a_large_value_is_checked_by_an_ordinary_schema():
-    column = {"anyOf": [{"enum": [f"choice {n}" for n in range(200)]}, {"type": "null"}]}
-    schema = PeerSchema({"items": {"properties": {str(n): column for n in range(50)}}})
-    assert not schema.is_valid([{"0": "choice 1" + " " * 4_000_000}])
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"pattern": "(?i)[ -\U0010ffff]"},
+        {"pattern": r"\p{L}"},
+        {"pattern": "[ab]{9000}"},
+        {"anyOf": [{"pattern": str(n) * 100} for n in range(50)]},
+        {"anyOf": [False] * 100_000},
+        {"allOf": [{"items": {"$ref": "#"}}] * 2},
+        {"$ref": "#far", "$defs": {"far": {"$anchor": "far"}}},
+    ],
+    ids=range(7),
+)
+def test_a_schema_that_could_be_slow_for_any_value_has_no_quick_verdict(schema):
+    assert QuickSchema(schema).is_valid(1, 1) is None
+
+
+def test_a_large_value_is_checked_quickly_by_an_ordinary_schema():
+    column = {"anyOf": [{"enum": [f"choice {n}" for n in range(50)]}, {"type": "null"}]}
+    schema = QuickSchema({"items": {"properties": {str(n): column for n in range(50)}}})
+    assert schema.is_valid([{"0": "choice 1" + " " * 4_000_000}], 4_000_020) is False
 
 
 def test_a_schema_of_too_many_patterns_is_refused():
