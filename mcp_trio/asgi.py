@@ -1,5 +1,5 @@
-"""Streamable HTTP as an ASGI application, for web applications that run on Trio."""
+"""Streamable HTTP as an ASGI application, for web applications on Trio or asyncio."""
 
-from ._transports.http.asgi import AsgiApp
+from ._asgi.app import AsgiApp
 
 __all__ = ["AsgiApp"]

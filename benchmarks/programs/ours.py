@@ -84,20 +84,6 @@ async def use(job: Job, connect: Any) -> None:
         await shared.time_calls(job, client.call_tool)
 
 
-async def serve_asgi(job: Job) -> None:
-    from urllib.parse import urlsplit
-
-    from hypercorn.config import Config
-    from hypercorn.trio import serve
-
-    from mcp_trio.asgi import AsgiApp
-
-    bind = urlsplit(job["serve"]).netloc
-    config = Config.from_mapping(bind=bind, keep_alive_max_requests=10**9)
-    app: Any = AsgiApp(build(job))
-    await serve(app, config)
-
-
 if __name__ == "__main__":
     job = shared.read_job()
     if job["variant"] == "portal" and "connect" in job:
@@ -109,6 +95,8 @@ if __name__ == "__main__":
     elif "connect" in job:
         trio.run(use, job, mcp_trio.connect)
     elif job["variant"] == "asgi":
-        trio.run(serve_asgi, job)
+        from mcp_trio.asgi import AsgiApp
+
+        shared.serve_asgi(AsgiApp(build(job)), job)
     else:
         build(job).run(endpoint(job))

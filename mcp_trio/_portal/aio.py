@@ -26,7 +26,7 @@ from .stand_ins import Caller, EventsStandIn, StandIn
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_loop: ContextVar[asyncio.AbstractEventLoop] = ContextVar("mcp_trio asyncio loop")
+asyncio_loop: ContextVar[asyncio.AbstractEventLoop] = ContextVar("mcp_trio asyncio loop")
 
 
 class _AsyncStandIn(StandIn):
@@ -81,7 +81,7 @@ class _Wait:
             handoff.reply(error=error)
 
     async def _run(self, work: Work) -> Any:
-        _loop.set(self._loop)
+        asyncio_loop.set(self._loop)
         return await work()
 
     def _post(self, handoff: Handoff | None) -> None:
@@ -98,7 +98,7 @@ class _Wait:
                 self._callback.cancel()
 
 
-class _AsyncioCaller(Caller):
+class AsyncioCaller(Caller):
     stand_ins: ClassVar = {
         Client: _AsyncStandIn,
         Events: _AsyncEvents,
@@ -140,7 +140,7 @@ async def connect(
     """
     manager = connecting.connect(target, **with_callbacks_in_caller({**options}))
     with open_portal() as portal:
-        async with _AsyncioCaller(portal).hold(manager) as client:
+        async with AsyncioCaller(portal).hold(manager) as client:
             yield client
 
 
@@ -151,19 +151,19 @@ async def serve(server: Server, *endpoints: Servable) -> AsyncIterator[Serving]:
     Handlers run on Trio, and reach the program's own coroutines with `call_asyncio`.
     """
     with open_portal() as portal:
-        async with _AsyncioCaller(portal).hold(open_serving(server, endpoints)) as serving:
+        async with AsyncioCaller(portal).hold(open_serving(server, endpoints)) as serving:
             yield serving
 
 
 async def call_asyncio(
     function: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs
 ) -> T:
-    """In a handler, await `function` on the asyncio loop that opened the portal.
+    """In a handler, await `function` on the asyncio loop of the portal or the ASGI server.
 
     Cancelling this cancels its asyncio task, and does not wait for that to finish.
     """
-    if (loop := _loop.get(None)) is None:
-        raise RuntimeError("call_asyncio works only under portal.serve or portal.connect")
+    if (loop := asyncio_loop.get(None)) is None:
+        raise RuntimeError("call_asyncio works only under the portal, or an AsgiApp on asyncio")
     token, done = trio.lowlevel.current_trio_token(), trio.Event()
     work: Coroutine[Any, Any, T] = invoke(partial(function, *args, **kwargs))
     future = asyncio.run_coroutine_threadsafe(work, loop)

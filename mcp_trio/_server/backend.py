@@ -25,12 +25,6 @@ if TYPE_CHECKING:
 # About 60 MiB when full. Forgetting a key early would let it be replayed, so we refuse instead.
 _MAX_USED_KEYS = 400_000
 
-SESSIONS_NEED_ONE_PROCESS = (
-    "A handshake-era HTTP session lives in one process, so legacy=True (--legacy) on an HTTP "
-    "endpoint cannot go with several workers or a backend. Use stateless=True, which needs no "
-    "sessions, or serve those hosts from a process of their own."
-)
-
 
 class Backend:
     shared = False

@@ -8,9 +8,10 @@ from __future__ import annotations
 import ipaddress
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import lru_cache
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
+
+from msgspec import Struct
 
 from .._protocol.errors import INVALID_REQUEST, RpcError, quoted
 from .._protocol.jsonrpc import encode_error
@@ -31,8 +32,7 @@ _LOOPBACK_ORIGIN = re.compile(r"https?://(localhost|127\.0\.0\.1|\[::1\])(:\d{1,
 _HOST = re.compile(r"([a-z0-9._-]+?|\[[0-9a-f:.]+\])\.?(:\d{0,5})?", re.ASCII)
 
 
-@dataclass(slots=True)
-class Head:
+class Head(Struct, gc=False):
     """A request before its body. Header names are lower case, and repeats are joined by ", "."""
 
     method: str
@@ -42,10 +42,15 @@ class Head:
     address: str | None = None
 
 
-class Response(NamedTuple):
+class Response(Struct, gc=False):
     status: int
     headers: Headers = ()
     body: bytes = b""
+
+    def headers_with_length(self) -> Headers:
+        if self.status == 204:
+            return self.headers
+        return (*self.headers, ("content-length", str(len(self.body))))
 
 
 class Refusal(Exception):

@@ -41,6 +41,7 @@ class Outbox:
         budget: Budget | None = None,
         *,
         expendable: bool = True,
+        paused: bool = False,
         batch: Batch | None = None,
     ) -> None:
         self._stream = stream
@@ -50,6 +51,7 @@ class Outbox:
         self._on_broken = on_broken
         self._budget = budget or Budget(math.inf)
         self._expendable = expendable
+        self._paused = paused
         self._taken_bytes = 0
         self._pinned_bytes = 0
         self._queue: deque[bytes | memoryview] = deque()
@@ -73,6 +75,11 @@ class Outbox:
             self._queue += pieces
             self._count(sum(map(len, pieces)))
             self._batch.add(self._write_now, self._nursery)
+
+    def resume(self, nursery: trio.Nursery) -> None:
+        """Begin to write what a `paused` outbox has only queued, with this nursery for its task."""
+        self._paused, self._nursery = False, nursery
+        self._write_now()
 
     async def drained(self) -> None:
         """Wait until the outbox is no longer backed up."""
@@ -131,7 +138,7 @@ class Outbox:
                     break
         except STREAM_ERRORS:
             self._break()
-        if self._queue:
+        if self._queue and not self._paused:
             self._writer = trio.CancelScope()
             self._nursery.start_soon(self._write_slowly, self._writer, name="mcp_trio writer")
             self._wait_on_peer()

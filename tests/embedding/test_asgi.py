@@ -1,44 +1,42 @@
 import asyncio
 import json
-import logging
 import math
 from contextlib import asynccontextmanager
+from contextvars import ContextVar
 from functools import partial
 from urllib.parse import urlsplit
 
 import pytest
 import trio
 import trio.testing
-from hypercorn.config import Config
-from hypercorn.trio import serve
 from starlette.applications import Starlette
 from starlette.responses import PlainTextResponse
 from starlette.routing import Mount, Route
 
-from mcp_trio import Context, Limits, Principal, RpcError, Server, connect, types
+from mcp_trio import Context, Limits, Principal, RpcError, Server, connect, portal, types
 from mcp_trio.asgi import AsgiApp
 from mcp_trio.auth import FixedTokens, JwtVerifier, ResourceServer
 from tests.auth.provider import Provider, http
 from tests.auth.support import META, machine
+from tests.embedding.asgi_servers import hosted, run_hypercorn, run_uvicorn
 from tests.embedding.sample import Sample
+from tests.serving import text_of
 
 JSON = [("content-type", "application/json"), ("accept", "*/*")]
 
 
-@asynccontextmanager
-async def hypercorn(app):
-    config, stop = Config(), trio.Event()
-    config.bind, config.errorlog = ["127.0.0.1:0"], logging.getLogger("hypercorn")
-    async with trio.open_nursery() as nursery:
-        [origin] = await nursery.start(partial(serve, app, config, shutdown_trigger=stop.wait))
-        yield origin
-        stop.set()
+hypercorn = partial(hosted, run_hypercorn)
 
 
-def site(server, *routes):
+@pytest.fixture(params=[run_hypercorn, run_uvicorn])
+def host(request):
+    return partial(hosted, request.param)
+
+
+def site(running, *routes):
     @asynccontextmanager
     async def lifespan(app):
-        async with server.running():
+        async with running():
             yield
 
     home = Route("/", lambda request: PlainTextResponse("home"))
@@ -46,15 +44,15 @@ def site(server, *routes):
 
 
 @asynccontextmanager
-async def mounted(server, **options):
+async def mounted(server, host=hypercorn, **options):
     app = AsgiApp(server, **options)
-    async with hypercorn(site(server, Mount("/api", app))) as origin:
+    async with host(site(app.running, Mount("/api", app))) as origin:
         yield app, f"{origin}/api/mcp"
 
 
-async def test_the_root_app_runs_the_lifespan():
+async def test_the_root_app_runs_the_lifespan(host):
     sample = Sample()
-    async with hypercorn(AsgiApp(sample.server)) as origin, connect(f"{origin}/mcp") as client:
+    async with host(AsgiApp(sample.server)) as origin, connect(f"{origin}/mcp") as client:
         assert (await client.call_tool("state")).content[0].text == "ready"
     assert sample.lifespan_events == ["start", "stop"]
 
@@ -79,13 +77,13 @@ async def test_it_works_as_a_route_and_under_any_mount(path):
         Mount("/a", routes=[Mount("/b", AsgiApp(server))]),
         Mount("/tenants/{name}", AsgiApp(server, "/")),
     )
-    async with hypercorn(site(server, *routes)) as origin, connect(origin + path) as client:
+    async with hypercorn(site(server.running, *routes)) as origin, connect(origin + path) as client:
         assert (await client.call_tool("echo", {"text": "hi"})).content[0].text == "hi"
 
 
-async def test_progress_questions_tasks_and_large_messages_work():
+async def test_progress_questions_tasks_and_large_messages_work(host):
     reports, large = [], "é" * 1_000_000
-    async with mounted(Sample().server) as (_, url):
+    async with mounted(Sample().server, host) as (_, url):
         async with connect(url, on_elicit=lambda _: {"name": "Ada"}) as client:
             await client.call_tool("count", {"to": 3}, on_progress=reports.append)
             assert (await client.call_tool("greet")).content[0].text == "Hello, Ada"
@@ -117,29 +115,29 @@ async def test_draining_ends_listen_streams_and_fails_the_health_check():
         assert (await http("GET", health, [])).status == 503
 
 
-async def test_the_guard_and_the_size_limit_apply():
+async def test_the_guard_and_the_size_limit_apply(host):
     server = Sample(limits=Limits(max_message_bytes=1000)).server
-    async with mounted(server) as (_, url):
+    async with mounted(server, host) as (_, url):
         foreign = await http("POST", url, [*JSON, ("origin", "https://example.com")], b"{}")
         assert (foreign.status, b"allowed_origins" in foreign.body) == (403, True)
         large = await http("POST", url, JSON, b" " * 2000)
         assert (large.status, b"max_message_bytes" in large.body) == (413, True)
-    async with mounted(server, allowed_hosts=["mcp.example.com"]) as (_, url):
+    async with mounted(server, host, allowed_hosts=["mcp.example.com"]) as (_, url):
         assert b"allowed_hosts" in (await http("POST", url, JSON, b"{}")).body
 
 
-async def test_a_client_signs_in_through_metadata_under_the_prefix(nursery):
+async def test_a_client_signs_in_through_metadata_under_the_prefix(host, nursery):
     provider, server = await Provider().start(nursery), Sample().server
     auth = ResourceServer(
         FixedTokens({"secret": Principal("ada")}), authorization_servers=[provider.issuer]
     )
-    async with mounted(server, auth=auth) as (_, url):
+    async with mounted(server, host, auth=auth) as (_, url):
         challenge = (await http("POST", url, JSON, b"{}")).headers["www-authenticate"]
         address = challenge.partition('resource_metadata="')[2].partition('"')[0]
         assert urlsplit(address).path.startswith("/api/")
         assert json.loads((await http("GET", address, [])).body)["resource"] == url
     auth = JwtVerifier(provider.issuer, provider.AUDIENCE)
-    async with mounted(server, auth=auth) as (_, url):
+    async with mounted(server, host, auth=auth) as (_, url):
         async with connect(url, auth=machine(provider)) as client:
             assert (await client.call_tool("whoami")).content[0].text
 
@@ -152,40 +150,73 @@ async def test_the_host_can_route_the_origins_metadata_to_the_app():
     server = Sample().server
     app = AsgiApp(server, auth=auth)
     routes = Mount("/api", app), Route(well_known + "/{rest:path}", app)
-    async with hypercorn(site(server, *routes)) as origin:
+    async with hypercorn(site(server.running, *routes)) as origin:
         reply = await http("GET", f"{origin}{well_known}/api/mcp")
     assert json.loads(reply.body)["resource"] == public
 
 
-async def test_a_handshake_era_session_is_kept_between_requests():
+async def test_a_handshake_era_session_is_kept_between_requests(host):
     def message(method, **params):
         return json.dumps({"jsonrpc": "2.0", "id": 1, "method": method, "params": params}).encode()
 
-    async with mounted(Sample().server, legacy=True) as (_, url):
+    async with mounted(Sample().server, host, legacy=True) as (_, url):
         hello = await http("POST", url, JSON, message("initialize", protocolVersion="2025-11-25"))
         session = ("mcp-session-id", hello.headers["mcp-session-id"])
         reply = await http("POST", url, [*JSON, session], message("tools/call", name="state"))
     assert json.loads(reply.body)["result"]["content"][0]["text"] == "ready"
 
 
-async def test_a_mount_without_set_up_says_what_to_do(caplog):
+async def test_a_mount_without_set_up_says_what_to_do(host, caplog):
     app = Starlette(routes=[Mount("/api", AsgiApp(Sample().server))])
-    async with hypercorn(app) as origin, connect(f"{origin}/api/mcp") as client:
-        with pytest.raises(RpcError, match=r"async with server\.running\(\)"):
+    async with host(app) as origin, connect(f"{origin}/api/mcp") as client:
+        with pytest.raises(RpcError, match=r"async with app\.running\(\)"):
             await client.list_tools()
-    assert "server.running()" in caplog.text
+    assert "app.running()" in caplog.text
 
 
-def test_on_asyncio_start_up_fails_with_the_fix():
-    async def main():
-        inbox, outbox = asyncio.Queue(), asyncio.Queue()
-        inbox.put_nowait({"type": "lifespan.startup"})
-        await AsgiApp(Sample().server)({"type": "lifespan"}, inbox.get, outbox.put)
-        return outbox.get_nowait()
+async def test_a_handler_on_asyncio_reaches_that_loop_and_sees_its_variables():
+    server, tenant = Server("web"), ContextVar("tenant")
+    app = AsgiApp(server)
 
-    message = asyncio.run(main())
-    assert message["type"] == "lifespan.startup.failed"
-    assert "--worker-class trio" in message["message"]
+    @server.tool
+    async def whose(seconds: float) -> str:
+        return await portal.call_asyncio(asyncio.sleep, seconds, tenant.get())
+
+    async def with_tenant(scope, receive, send):
+        tenant.set("acme")
+        await app(scope, receive, send)
+
+    async with hosted(run_uvicorn, with_tenant) as origin, connect(f"{origin}/mcp") as client:
+        for seconds in 0, 0.2:
+            assert text_of(await client.call_tool("whose", {"seconds": seconds})) == "acme"
+
+
+async def test_replies_that_come_just_as_a_call_is_attended_are_not_lost(host):
+    server, replies = Server("slow"), {}
+
+    @server.tool
+    async def wait(milliseconds: int) -> str:
+        await trio.sleep(milliseconds / 1000)
+        return str(milliseconds)
+
+    async def call(milliseconds):
+        result = await client.call_tool("wait", {"milliseconds": milliseconds})
+        replies[milliseconds] = text_of(result)
+
+    async with mounted(server, host) as (app, url), connect(url) as client:
+        async with trio.open_nursery() as nursery:
+            for milliseconds in range(30, 70):
+                nursery.start_soon(call, milliseconds)
+        assert app.statistics().calls == 0
+    assert replies == {milliseconds: str(milliseconds) for milliseconds in range(30, 70)}
+
+
+async def test_a_body_that_never_begins_is_refused(host):
+    async with mounted(Server("quiet", limits=Limits(idle_timeout=0.1)), host) as (_, url):
+        async with await trio.open_tcp_stream("127.0.0.1", urlsplit(url).port) as stream:
+            head = b"POST /api/mcp HTTP/1.1\r\nhost: localhost\r\ncontent-length: 9\r\n"
+            await stream.send_all(head + b"content-type: application/json\r\n\r\n")
+            assert (await stream.receive_some()).startswith(b"HTTP/1.1 408")
 
 
 async def test_a_failing_lifespan_stops_the_asgi_server():

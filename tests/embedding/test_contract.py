@@ -1,28 +1,20 @@
 """The transports' contract, for the ASGI application and for a bridge."""
 
-import logging
 from functools import partial
 
 import pytest
 import trio
-from hypercorn.config import Config
-from hypercorn.trio import serve
 
 from mcp_trio import connect
 from mcp_trio._transports.bridge import bridge_to
 from mcp_trio.asgi import AsgiApp
 from mcp_trio.testing import CHECKS, Served
+from tests.embedding.asgi_servers import run_hypercorn, run_uvicorn
 
 
-async def asgi(nursery, subject):
-    app, config, stop = AsgiApp(subject.server), Config(), trio.Event()
-    config.bind, config.errorlog = ["127.0.0.1:0"], logging.getLogger("hypercorn")
-
-    async def drained():
-        await stop.wait()
-        await app.drain()
-
-    [origin] = await nursery.start(partial(serve, app, config, shutdown_trigger=drained))
+async def asgi(run, nursery, subject):
+    app, stop = AsgiApp(subject.server), trio.Event()
+    origin = await nursery.start(run, app, stop, app.drain)
     return Served(partial(connect, f"{origin}/mcp"), stop.set)
 
 
@@ -34,6 +26,10 @@ async def bridge(nursery, subject):
 
 
 @pytest.mark.parametrize("name", CHECKS)
-@pytest.mark.parametrize("start", [asgi, bridge])
+@pytest.mark.parametrize(
+    "start",
+    [partial(asgi, run_hypercorn), partial(asgi, run_uvicorn), bridge],
+    ids=["hypercorn", "uvicorn", "bridge"],
+)
 async def test_contract(start, name):
     await CHECKS[name](start)

@@ -7,13 +7,14 @@ import re
 from functools import lru_cache
 from typing import TYPE_CHECKING, Literal, Protocol
 
+from msgspec.structs import replace
+
 from ..._protocol import errors
 from ..._protocol.budget import SMALL_MESSAGE_BYTES, Accumulator
 from ..._protocol.errors import RpcError, over_limit, quoted
 from ..._protocol.jsonrpc import BadMessage, Request, encode_error
 from ..._protocol.lines import message_too_large
 from ..._protocol.mirror import check_headers
-from ..._server.backend import SESSIONS_NEED_ONE_PROCESS
 from ..._server.engine import Engine
 from ..._server.seam import Handle, Peer
 from ..endpoints import Http
@@ -32,6 +33,11 @@ _SSE_HEADERS = (
 _EXPOSED = "WWW-Authenticate, Retry-After, DPoP-Nonce, Mcp-Session-Id"
 _HEADER_NAMES = re.compile(r"[\w\s,!#$%&'*+.^`|~-]*", re.ASCII)
 _RETRY_SOON = ("retry-after", "1")
+_SESSIONS_NEED_ONE_PROCESS = (
+    "A handshake-era HTTP session lives in one process, so legacy=True (--legacy) on an HTTP "
+    "endpoint cannot go with several workers or a backend. Use stateless=True, which needs no "
+    "sessions, or serve those hosts from a process of their own."
+)
 
 
 class Responder(Protocol):
@@ -63,7 +69,7 @@ class HttpService:
         self.methods: tuple[str, ...] = ("POST",)
         if endpoint.legacy:
             if engine.backend.shared and not engine.core.stateless:
-                raise ValueError(SESSIONS_NEED_ONE_PROCESS)
+                raise ValueError(_SESSIONS_NEED_ONE_PROCESS)
             from ..legacy.http_sessions import HttpSessions
 
             self.sessions = HttpSessions(engine)
@@ -191,7 +197,7 @@ class Exchange:
         if self.stage != "done":
             self._end()
             if self.extra_headers:
-                response = response._replace(headers=(*response.headers, *self.extra_headers))
+                response = replace(response, headers=(*response.headers, *self.extra_headers))
             self._responder.respond(response)
 
     @property
@@ -267,7 +273,7 @@ class Exchange:
             return Response(429, (JSON_TYPE, ("retry-after", str(seconds))), frame)
         if code == errors.INSUFFICIENT_SCOPE and gate:
             challenge = gate.insufficient_scope(self.head, data.get("scopes", ()))
-            return challenge._replace(body=frame)
+            return replace(challenge, body=frame)
         if code in errors.BAD_REQUEST_CODES:
             return Response(400, _JSON_HEADERS, frame)
         return Response(404 if code == errors.METHOD_NOT_FOUND else 200, _JSON_HEADERS, frame)

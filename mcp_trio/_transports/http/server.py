@@ -196,7 +196,7 @@ class Http1Server:
         await self._outbox.drained()
 
     def respond(self, response: Response) -> None:
-        status, headers, body = response
+        status, headers, body = response.status, response.headers, response.body
         self._cut_short |= self._parser.in_body
         framing = b"\r\n" if status == 204 else b"content-length: %d\r\n\r\n" % len(body)
         pieces = self._head(status, headers), framing, b"" if self._method == "HEAD" else body

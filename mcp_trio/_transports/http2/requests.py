@@ -49,10 +49,8 @@ class RequestStream(Stream):
         )
 
     def respond(self, response: Response) -> None:
-        status, headers, body = response
-        length = () if status == 204 else (("content-length", str(len(body))),)
-        self.send_headers(_encode_head(status, (*headers, *length)))
-        self.end(b"" if self.head.method == "HEAD" else body)
+        self.send_headers(_encode_head(response.status, response.headers_with_length()))
+        self.end(b"" if self.head.method == "HEAD" else response.body)
 
     def on_data(self, data: bytes) -> None:
         if self._early is None:

@@ -1,39 +1,37 @@
-"""Streamable HTTP as an ASGI application.
+"""The application, and what it holds for one lifetime of its server.
 
-It has no task of its own. Calls run in the server's lifetime, which either the ASGI lifespan or the
-host application's `server.running()` holds open.
+It has no task of its own. Calls run in that lifetime, which the ASGI lifespan or the root
+application holds open.
 """
 
 import copy
 import traceback
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
 from functools import lru_cache
 from typing import Any, final
 from urllib.parse import quote
 
 import trio
 
-from ..._protocol.errors import INTERNAL_ERROR, RpcError
-from ..._server.engine import Engine
-from ..._server.lifetime import Lifetime
-from ..._server.running import Running, Statistics
-from ..._server.server import Server
-from ..credentials import RESOURCE_METADATA_PATH
-from ..endpoints import Http
-from ..guard import Guard, Head, Response, plain_response, refusal
-from ..site import health
-from .asgi_request import AsgiRequest, Receive, Scope, Send, send_response
-from .exchange import HttpService
-from .headers import decode_headers
-from .url import authority
+from .._protocol.errors import INTERNAL_ERROR, RpcError
+from .._server.engine import Engine
+from .._server.lifetime import Lifetime
+from .._server.running import Running, Statistics
+from .._server.server import Server
+from .._transports.credentials import RESOURCE_METADATA_PATH
+from .._transports.endpoints import Http
+from .._transports.guard import Guard, Head, Response, plain_response, refusal
+from .._transports.http.exchange import HttpService
+from .._transports.http.headers import decode_headers
+from .._transports.http.url import authority
+from .._transports.site import health
+from .crossing import Crossing, open_crossing
+from .request import AsgiRequest, Message, Receive, Send, send_response
 
-_NEEDS_TRIO = (
-    "mcp_trio runs on Trio, and this ASGI server does not: start it with "
-    "`hypercorn --worker-class trio`, or serve beside it with mcp_trio.portal.serve"
-)
 _NEEDS_LIFESPAN = (
-    "The MCP server is not running, because a mounted app gets no ASGI lifespan: "
-    "enter `async with server.running():` in the lifespan of the root application"
+    "The MCP server is not running, because a mounted app gets no ASGI lifespan: in the lifespan "
+    "of the root application, enter `async with app.running():`, where `app` is the AsgiApp"
 )
 # A mount may have variables in its path, so callers can choose among many prefixes.
 _MAX_PLACES = 64
@@ -44,7 +42,7 @@ class AsgiApp:
     """Serves `server` at `path`, below wherever it is mounted. The options are those of `Http`.
 
     As the root application it runs the server's lifespan. When it is mounted, the root's lifespan
-    must hold `async with server.running()` open.
+    must hold `running()` open. On asyncio, handlers run on the portal's Trio thread.
     """
 
     def __init__(
@@ -73,7 +71,7 @@ class AsgiApp:
         )
         self._run: _Run | None = None
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
             await self._run_lifespan(receive, send)
         elif scope["type"] == "websocket":
@@ -87,6 +85,15 @@ class AsgiApp:
                 raise
             await run.serve(scope, receive, send)
 
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        """Run the server's lifespan, and serve requests, for the length of a block.
+
+        Leaving the block drains the app. Cancelling it cancels every call.
+        """
+        async with open_crossing() as crossing, crossing.hold_on_trio(self._hold(crossing)):
+            yield
+
     async def drain(self) -> None:
         """Fail the health check, end listen streams, and wait for busy requests to finish.
 
@@ -94,35 +101,40 @@ class AsgiApp:
         it would otherwise wait for listen streams, and then cut them off. If this is cancelled, the
         app goes on draining, but busy requests are no longer cut off.
         """
-        await self._current_run().drain()
+        run = self._current_run()
+        await run.crossing.await_on_trio(run.drain)
 
     def statistics(self) -> Statistics:
         """What the server holds now. Each open request counts as a connection."""
-        return Running(self._current_run().engine, []).statistics()
+        return self._current_run().statistics()
 
     def _current_run(self) -> "_Run":
-        lifetime = self._core.lifetime
-        if not trio.lowlevel.in_trio_task():
-            raise RuntimeError(_NEEDS_TRIO)
-        if lifetime is None or not lifetime.open:
-            raise RuntimeError(_NEEDS_LIFESPAN)
-        if self._run is None or self._run.engine.lifetime is not lifetime:
-            self._run = _Run(self._endpoint, lifetime)
+        if self._run is None or not self._run.engine.lifetime.open:
+            lifetime = self._core.lifetime  # on Trio, `server.running()` will do
+            if not (lifetime and lifetime.open and trio.lowlevel.in_trio_task()):
+                raise RuntimeError(_NEEDS_LIFESPAN)
+            self._run = _Run(self._endpoint, lifetime, Crossing())
         return self._run
+
+    @asynccontextmanager
+    async def _hold(self, crossing: Crossing) -> AsyncIterator[None]:
+        async with Lifetime.hold(self._core, share=True) as lifetime:
+            run = self._run = _Run(self._endpoint, lifetime, crossing)
+            try:
+                yield
+                await run.drain()
+            finally:
+                self._run = None
+                run.engine.abort()
 
     async def _run_lifespan(self, receive: Receive, send: Send) -> None:
         await receive()
-        if not trio.lowlevel.in_trio_task():
-            await send({"type": "lifespan.startup.failed", "message": _NEEDS_TRIO})
-            return
         stage = "startup"
         try:
-            async with Lifetime.hold(self._core, share=True):
-                run = self._current_run()
+            async with self.running():
                 await send({"type": "lifespan.startup.complete"})
                 stage = "shutdown"
                 await receive()
-                await run.drain()
         except Exception:  # an ASGI server would take it to mean that there is no lifespan
             await send({"type": f"lifespan.{stage}.failed", "message": traceback.format_exc()})
         else:
@@ -132,8 +144,10 @@ class AsgiApp:
 class _Run:
     """The application during one lifetime of its server."""
 
-    def __init__(self, endpoint: Http, lifetime: Lifetime) -> None:
+    def __init__(self, endpoint: Http, lifetime: Lifetime, crossing: Crossing) -> None:
         engine = self.engine = Engine(lifetime)
+        self.crossing = crossing
+        self.statistics = Running(engine, []).statistics
         guard = Guard(endpoint, endpoint.url, engine)
         self._service = HttpService(endpoint, guard, engine)
         self._endpoint = endpoint
@@ -141,17 +155,19 @@ class _Run:
         self._request_ended = trio.lowlevel.ParkingLot()
         lifetime.on_close.add(engine.drain)
 
-    async def serve(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def serve(self, scope: Message, receive: Receive, send: Send) -> None:
         prefix = scope.get("root_path", "").rstrip("/")
         host, port = scope.get("server") or (None, None)
         address = authority(host, port) if host and port else "localhost"
         place = self._place(f"{scope.get('scheme', 'http')}://{address}", prefix)
+        request = AsgiRequest(_head(scope, prefix), receive, send, self.engine, self.crossing)
         self.engine.connections += 1
         try:
-            await AsgiRequest(receive, send, self.engine).serve(_head(scope, prefix), place)
+            await request.serve(place)
         finally:
             self.engine.connections -= 1
-            self._request_ended.unpark_all()
+            if self.engine.draining:
+                self.crossing.call_on_trio(self._request_ended.unpark_all)
 
     async def drain(self) -> None:
         self.engine.drain()
@@ -194,7 +210,7 @@ class _Place:
         return plain_response(404, f"Not found. MCP is at {self._prefix + self._path or '/'}")
 
 
-def _head(scope: Scope, prefix: str) -> Head:
+def _head(scope: Message, prefix: str) -> Head:
     headers = decode_headers(scope["headers"])
     path = scope["path"]
     if f"{path}/".startswith(f"{prefix}/"):  # ASGI servers differ on whether it has the prefix
