@@ -10,7 +10,7 @@ from .endpoints import Grpc, Http, NetworkEndpoint, WebSocket
 from .guard import Guard, Head, Response, plain_response
 from .http.exchange import HttpService
 from .http.server import Http1Server
-from .streams import SocketStream
+from .streams import EagerStream, SocketStream
 
 if TYPE_CHECKING:
     from .grpc.service import GrpcService
@@ -84,30 +84,43 @@ class Site:
         return self.websockets.get(path)
 
     async def speak(self, connection: Connection) -> None:
-        alarm, received, protocol = connection.alarm, b"", None
-        alarm.set(self.engine.limits.head_timeout)
+        connection.alarm.set(self.engine.limits.head_timeout)
         if self.engine.draining:
             connection.on_drain()
-        with alarm.armed():
-            if self._first.tls:
-                from .tls import accept_tls
+        protocol, received = None, b""
+        if tls := self._first.tls:
+            from .tls import accept_tls
 
-                assert isinstance(connection.stream, SocketStream)
-                offered = ("h2", "http/1.1") if self.http or self.grpc else ("http/1.1",)
-                stream, protocol = await accept_tls(connection.stream, self._first.tls, offered)
-                connection.use(stream)
-            while protocol != "h2" and _HTTP2_PREFACE_START[:-1].startswith(received):
-                if not (data := await connection.stream.receive_some()):
-                    return
-                received += data
-        if self._first.tls and isinstance(connection.stream, SocketStream):
-            return  # the handshake timed out
+            assert isinstance(connection.stream, SocketStream)
+            offered = ("h2", "http/1.1") if self.http or self.grpc else ("http/1.1",)
+            with connection.alarm.armed() as handshake:
+                stream, protocol = await accept_tls(connection.stream, tls, offered)
+            if handshake.cancelled_caught:
+                return
+            connection.use(stream)
+        if protocol != "h2":
+            if (first_bytes := await _read_first_bytes(connection)) is None:
+                return
+            received = first_bytes
         if protocol == "h2" or received.startswith(_HTTP2_PREFACE_START):
             from .http2.server import serve_http2
 
             await serve_http2(connection, self, received)
         else:
             await Http1Server(connection, self).serve(received)
+
+
+async def _read_first_bytes(connection: Connection) -> bytes | None:
+    """Enough to tell HTTP/2 by, or fewer when the alarm goes off. `None` if the peer has left."""
+    stream, undecided = connection.stream, _HTTP2_PREFACE_START[:-1].startswith
+    received = (isinstance(stream, EagerStream) and stream.receive_nowait()) or b""
+    if undecided(received):
+        with connection.alarm.armed():
+            while undecided(received):
+                if not (data := await stream.receive_some()):
+                    return None
+                received += data
+    return received
 
 
 def health(engine: Engine) -> Response:

@@ -8,6 +8,7 @@ import os
 import socket
 import sys
 from abc import abstractmethod
+from contextlib import suppress
 
 import trio
 from trio.lowlevel import notify_closing, wait_readable, wait_writable
@@ -19,6 +20,7 @@ STREAM_ERRORS = (trio.BrokenResourceError, trio.ClosedResourceError)
 
 # A buffer of the larger size is mapped afresh by malloc, which only large messages repay.
 _SMALL_READ, _LARGE_READ = 64 * KIB, 256 * KIB
+_USUAL_PIPE, _WIDE_PIPE = 64 * KIB, 1024 * KIB
 
 
 class EagerStream(trio.abc.HalfCloseableStream):
@@ -125,6 +127,7 @@ class PipeStream(EagerStream):
 
     def __init__(self, read_descriptor: int, write_descriptor: int) -> None:
         super().__init__(read_descriptor, write_descriptor)
+        self._capacity = _USUAL_PIPE
         if sys.platform != "win32":
             os.set_blocking(read_descriptor, False)
             os.set_blocking(write_descriptor, False)
@@ -133,7 +136,19 @@ class PipeStream(EagerStream):
         return os.read(self._readable, size)
 
     def _write(self, data: bytes | bytearray | memoryview) -> int:
+        if len(data) > self._capacity:
+            self._widen()
         return os.write(self._writable, data)
+
+    def _widen(self) -> None:
+        """Take fewer turns with the reader. It is not done sooner: a user's pipes have a quota."""
+        self._capacity = sys.maxsize
+        if sys.platform == "linux":
+            import fcntl
+
+            with suppress(OSError):  # it is a socket, or the quota is spent
+                if fcntl.fcntl(self._writable, fcntl.F_GETPIPE_SZ) < _WIDE_PIPE:
+                    fcntl.fcntl(self._writable, fcntl.F_SETPIPE_SZ, _WIDE_PIPE)
 
     async def send_eof(self) -> None:
         self._writable = _close_descriptor(self._writable)
