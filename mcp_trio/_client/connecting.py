@@ -76,6 +76,7 @@ async def open_requester(target: table.Target, options: ConnectOptions) -> Async
             yield requester
         finally:
             requester.close()
+            await requester.checker.aclose()
 
 
 async def start_client(

@@ -3,8 +3,6 @@
 import logging
 from typing import TypeVar
 
-import trio
-
 from .._protocol.codec import encode
 from .._protocol.errors import InvalidResponse, quoted
 from .._protocol.json_schema import QuickSchema
@@ -25,7 +23,6 @@ class KnownTools:
         self._requester = requester
         self._schemas: dict[str, JsonObject | None] = {}
         self._compiled: dict[str, QuickSchema] = {}
-        self._child = trio.Lock()
 
     def learn(self, tools: list[Tool]) -> list[Tool]:
         """Take note of a page, and return the tools in it that can be called."""
@@ -60,10 +57,8 @@ class KnownTools:
             json = encode(value)
             if (verdict := compiled.is_valid(value, len(json))) is not None:
                 return verdict
-            from .checking import is_valid_in_child
-
-            async with self._child:
-                return await is_valid_in_child(compiled.json, json)
+            with self._requester.while_open():
+                return await self._requester.checker.is_valid(compiled.json, json)
         except (ValueError, RecursionError) as error:
             reason = f"The result of {quoted(name)} cannot be checked: {error}"
             raise InvalidResponse(reason) from None

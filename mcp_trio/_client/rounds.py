@@ -27,6 +27,7 @@ from .._protocol.mirror import HeaderParameter, mirror_headers
 from .._protocol.version import PROTOCOL_VERSION
 from ..types import JsonObject, LogMessage, Progress
 from .answering import Answerer, invoke
+from .checking import Checker
 from .link import (
     Abandoning,
     Authorized,
@@ -90,6 +91,7 @@ class Requester:
         self.link = traced or link
         self.limits = options.limits
         self.answerer = answerer
+        self.checker = Checker()
         self.header_parameters: dict[str, Sequence[HeaderParameter]] = {}
         """By tool, from the last listing."""
         self._credentials = link.credentials if isinstance(link, Authorized) else None

@@ -1,9 +1,18 @@
 """What the client keeps from lists, and what it checks with it."""
 
-import pytest
+import subprocess
 
-from mcp_trio import InvalidResponse, connect, types
+import pytest
+import trio
+import trio.testing
+
+from mcp_trio import ConnectionLost, InvalidResponse, connect, types
 from tests.client.scripted import EVENTS_HEAD, calls_only, tool, tools_page
+from tests.serving import eventually
+
+TREE = {"type": "object", "properties": {"child": {"$ref": "#"}}}
+SLOW = {"anyOf": [{"pattern": "(?i)" + r"\p{Any}" * 500 + str(n)} for n in range(20)]}
+EMPTY = {"structuredContent": {}}
 
 
 @pytest.mark.parametrize(("ttl", "requests"), [(0, [1, 2, 3]), (-5, [1, 2, 3]), (2000, [1, 1, 2])])
@@ -121,14 +130,72 @@ async def test_a_result_that_is_costly_to_check_is_checked_all_the_same(scripted
             await client.call_tool("work", {"structuredContent": wrong})
 
 
-async def test_a_result_that_takes_too_long_to_check_is_refused(scripted, monkeypatch):
-    monkeypatch.setattr("mcp_trio._client.checking._MAX_SECONDS", 0.2)
-    schema = {"anyOf": [{"pattern": "(?i)" + r"\p{Any}" * 500 + str(n)} for n in range(20)]}
-    server = await scripted(calls_only(echo_result, tool(outputSchema=schema)))
-    async with connect(server.url) as client:
+@pytest.fixture
+def children(monkeypatch):
+    """The processes that have been started."""
+    started, start = [], subprocess.Popen
+
+    def record(*arguments, **options):
+        started.append(start(*arguments, **options))
+        return started[-1]
+
+    monkeypatch.setattr(subprocess, "Popen", record)
+    return started
+
+
+@pytest.fixture
+async def costly(scripted):
+    tools = tool("tree", outputSchema=TREE), tool("slow", outputSchema=SLOW)
+    tools += (tool("list", outputSchema={"type": "array", "items": {"$ref": "#"}}),)
+    return (await scripted(calls_only(echo_result, *tools))).url
+
+
+async def test_one_child_makes_all_of_a_clients_costly_checks_and_ends_with_it(costly, children):
+    async def call(name, right):
+        assert await client.call_tool(name, {"structuredContent": right})
+        with pytest.raises(InvalidResponse, match="breaks its output schema"):
+            await client.call_tool(name, {"structuredContent": {"child": "é\n"}})
+
+    async with connect(costly) as client, trio.open_nursery() as nursery:
+        for _ in range(3):
+            nursery.start_soon(call, "tree", {"child": {}})
+            nursery.start_soon(call, "list", [[]])
+    assert [child.returncode is None for child in children] == [False]
+
+
+async def test_a_child_that_has_died_between_checks_is_replaced(costly, children):
+    async with connect(costly) as client:
+        await client.call_tool("tree", EMPTY)
+        children[0].kill()
+        children[0].wait()
+        assert await client.call_tool("tree", EMPTY)
+
+
+@pytest.mark.parametrize("ending", ["timeout", "cancellation", "closing", "crash"])
+async def test_an_unfinished_check_ends_its_child(costly, children, mock_clock, ending):
+    async def interrupt():
+        await eventually(lambda: children)
+        await trio.testing.wait_all_tasks_blocked(0.02)
+        if ending == "closing":
+            await client.aclose()
+        else:
+            ways = {"cancellation": nursery.cancel_scope.cancel, "crash": children[0].kill}
+            ways.get(ending, lambda: mock_clock.jump(10))()
+
+    async def call():
+        said = {"timeout": "takes more than 10 s", "closing": "closed"}.get(ending, "check failed")
+        with pytest.raises(ConnectionLost if ending == "closing" else InvalidResponse, match=said):
+            await client.call_tool("slow", EMPTY)
+
+    mock_clock.rate = 1
+    async with connect(costly) as client:
         await client.list_tools()
-        with pytest.raises(InvalidResponse, match="cannot be checked: it takes more"):
-            await client.call_tool("work", {"structuredContent": {}})
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(call)
+            nursery.start_soon(interrupt)
+        assert children[0].returncode is not None
+        if ending != "closing":
+            assert await client.call_tool("tree", EMPTY)
 
 
 async def test_a_ref_is_never_fetched(scripted, tmp_path):
