@@ -11,7 +11,7 @@ from tempfile import TemporaryDirectory
 import pytest
 import trio
 
-from mcp_trio import ConnectionLost, Server, Unix, connect
+from mcp_trio import ConnectionLost, InvalidResponse, Limits, Server, Unix, connect
 from mcp_trio.testing import request
 from tests.serving import eventually, serving, text_of
 from tests.test_websocket import INITIALIZE
@@ -190,3 +190,22 @@ async def test_a_client_outlives_a_restart_of_the_server(server, path, nursery):
                 await client.call_tool("hello")
         await nursery.start(server.serve, url)
         assert text_of(await client.call_tool("hello")) == "hello"
+
+
+@pytest.mark.parametrize("count", [4, 5])
+async def test_a_listener_may_leave_exactly_max_pending_events_unread(path, count):
+    server, uris = Server("test"), [f"n://{number}" for number in range(count)]
+    server.add_resource("n://{name}", lambda name: name, name="note")
+    async with serving(server, f"unix://{path}") as running:
+        async with connect(running.url, limits=Limits(max_pending_events=4)) as client:
+            async with client.listen(resources=uris) as events:
+                for uri in uris:
+                    server.notify_resource_updated(uri)
+                await client.discover()  # answered behind the events
+                assert [(await anext(events)).uri for _ in uris] == uris
+                server.notify_resource_updated(uris[0])
+                if count == 4:
+                    assert (await anext(events)).uri == uris[0]
+                else:
+                    with pytest.raises(InvalidResponse, match="max_pending_events"):
+                        await anext(events)

@@ -62,16 +62,17 @@ class Mailbox:
             self._wake_reader()
 
     def shed_load(self) -> None:
-        """For a sender that cannot wait: if full, merge repeats, and failing that, give up."""
+        """For a sender that cannot wait: if full, merge repeats, and if past a limit, give up."""
         if self.full:
             latest = {merge_key(item[0]): index for index, item in enumerate(self._queue)}
             kept = set(latest.values())
             self._queue = deque(item for index, item in enumerate(self._queue) if index in kept)
             self._bytes = sum(size for _, size in self._queue)
-        if self.full and not self.ended:
-            limit = self._limits.max_pending_events
-            refusal = over_limit("The caller is too slow", "max_pending_events", limit)
-            self.give_up(InvalidResponse(refusal.message))
+        held = ("max_pending_events", len(self._queue)), ("max_message_bytes", self._bytes)
+        for name, amount in held:
+            if amount > (limit := getattr(self._limits, name)):
+                refusal = over_limit("The caller is too slow", name, limit)
+                self.give_up(InvalidResponse(refusal.message))
 
     def give_up(self, error: TransportError) -> None:
         """Fail, and have the call cancelled."""

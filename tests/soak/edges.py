@@ -257,7 +257,7 @@ async def client_max_pending_events(server, peers, limit, limits):
             with trio.move_on_after(0.5):
                 return len([event async for event in events])
 
-    assert await hear(limit - 1) is None  # it goes on. The client counts `limit` as too many
+    assert await hear(limit) is None  # it goes on
     with pytest.raises(InvalidResponse, match="max_pending_events"):
         await hear(limit + 1)
 
