@@ -2,6 +2,7 @@
 
 import json
 import math
+import tracemalloc
 
 import pytest
 import trio
@@ -27,6 +28,7 @@ from tests.raw_websocket import (
 from tests.serving import eventually, serving, text_of
 
 ADDRESS = "ws://127.0.0.1:0/mcp"
+NO_ROOM = "max_buffered_bytes"
 INITIALIZE = {
     "jsonrpc": "2.0",
     "id": 1,
@@ -201,12 +203,50 @@ async def test_half_a_large_message_counts_against_the_servers_budget():
     async with serving(app(max_buffered_bytes=300_000), ADDRESS) as running:
         async with upgrading(running.url, then=half):
             await eventually(lambda: running.statistics().buffered_bytes == 200_000)
-            async with upgrading(running.url, then=half) as second:
-                code, reason = await second.closing()
-                assert (code, "max_buffered_bytes" in reason) == (1011, True)
             async with connect(running.url) as small:
                 assert text_of(await small.call_tool("echo", {"text": "hi"})) == "hi"
         await eventually(lambda: running.statistics().buffered_bytes == 0)
+
+
+@pytest.mark.parametrize("id_first", [True, False])
+@pytest.mark.parametrize("fragment", [1_000_000, 50_001])
+async def test_a_message_that_finds_no_room_is_refused_alone(id_first, fragment):
+    large = {key: value for key, value in echo("é" * 400_000).items() if key != "id"}
+    large = {"id": 7} | large if id_first else large | {"id": 7}
+    data = json.dumps(large, ensure_ascii=False).encode()
+    frames = b"".join(
+        frame(TEXT * (at == 0), data[at : at + fragment], last=at + fragment >= len(data))
+        for at in range(0, len(data), fragment)
+    )
+    async with serving(app(max_buffered_bytes=300_000), ADDRESS) as running:
+        async with upgrading(running.url) as raw:
+            await raw.send(frame(TEXT, request("tools/call", {"name": "wait"}, id=0)))
+            await raw.send(frames * 2 + frame(TEXT, echo("x" * 100_000)))
+            for _ in range(2):
+                refusal = await raw.message()
+                assert (refusal["id"], refusal["error"]["data"]["limit"]) == (7, NO_ROOM)
+            assert await echoed(raw) == "x" * 100_000
+            assert (running.statistics().calls, running.statistics().buffered_bytes) == (1, 0)
+
+
+async def test_a_message_that_stalls_gives_up_its_memory_and_not_its_connection(monkeypatch):
+    monkeypatch.setattr("mcp_trio._protocol.budget._PATIENCE_SECONDS", 0)
+    stalled = frame(TEXT, echo("x" * 2_000_000, 7))
+    async with serving(app(max_buffered_bytes=2_100_000), ADDRESS) as running:
+        async with upgrading(running.url) as raw, connect(running.url) as other:
+            await other.discover()
+            tracemalloc.start()
+            try:
+                await raw.send(stalled[:-1])
+                await eventually(lambda: running.statistics().buffered_bytes > 2_000_000)
+                await other.call_tool("echo", {"text": "x" * 150_000, "times": 0})
+                assert tracemalloc.get_traced_memory()[0] < 1_500_000
+            finally:
+                tracemalloc.stop()
+            await raw.send(stalled[-1:] + frame(TEXT, echo("next")))
+            refusal = await raw.message()
+            assert (refusal["id"], refusal["error"]["data"]["limit"]) == (7, NO_ROOM)
+            assert await echoed(raw) == "next"
 
 
 async def test_a_peer_that_does_not_read_is_not_read_either():

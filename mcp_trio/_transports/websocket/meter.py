@@ -27,10 +27,13 @@ class Ending(NamedTuple):
 
 
 class Meter:
-    """Once `fault` is set, the connection must close with it."""
+    """Once `fault` is set, the connection must close with it.
 
-    def __init__(self, max_bytes: int, budget: Budget, close: Callable[[Ending], object]) -> None:
-        self._close_connection = close
+    A message that the budget has no room for is only refused, and `on_refused` hears of it.
+    """
+
+    def __init__(self, max_bytes: int, budget: Budget, on_refused: Callable[[], object]) -> None:
+        self._on_refused = on_refused
         self._max_bytes = max_bytes
         self._budget = budget
         self._header = b""  # the start of one that is still arriving
@@ -43,7 +46,14 @@ class Meter:
         """Of a large message that is partly here. They are counted in the budget."""
         self.messages = 0
         """How many have arrived whole."""
+        self.refused: set[int] = set()
+        """The messages that found no room, counting from 1. Whoever takes one removes it."""
         self.fault: Ending | None = None
+
+    @property
+    def skipping(self) -> bool:
+        """Whether the message that is arriving has been refused, and must not be kept."""
+        return self.messages + 1 in self.refused
 
     def admit(self, data: bytes) -> bytes:
         """The part of `data` to parse now. It stops at a fault, or else the rest comes again."""
@@ -100,21 +110,19 @@ class Meter:
 
     def _hold(self, size: int) -> None:
         budget, size = self._budget, size if size > SMALL_MESSAGE_BYTES else 0
-        if size > self.held_bytes and not budget.make_room(size - self.held_bytes):
-            self.fault = self._no_room()
-        if self.fault:
+        more = size - self.held_bytes
+        if more > 0 and not self.skipping and not budget.make_room(more):
+            self._refuse()
+        if self.skipping:
             size = 0
         budget.used += size - self.held_bytes
         self.held_bytes = size
         if size:
-            budget.wait_on(self._evict, size)
+            budget.wait_on(self._refuse, size)
         else:
-            budget.stop_waiting(self._evict)
+            budget.stop_waiting(self._refuse)
 
-    def _evict(self) -> None:
-        self.fault = self._no_room()
+    def _refuse(self) -> None:
+        self.refused.add(self.messages + 1)
         self._hold(0)
-        self._close_connection(self.fault)
-
-    def _no_room(self) -> Ending:
-        return Ending(CloseReason.INTERNAL_ERROR, self._budget.refusal().message)
+        self._on_refused()

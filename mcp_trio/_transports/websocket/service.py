@@ -10,6 +10,7 @@ from wsproto.frame_protocol import CloseReason
 from ..._nursery import open_background
 from ..._protocol.errors import RpcError, over_limit, quoted
 from ..._protocol.jsonrpc import encode_error, peek_id
+from ..._protocol.lines import DroppedLine
 from ..._server.engine import Engine
 from ..._server.failures import logger
 from ..._server.seam import Peer
@@ -75,11 +76,14 @@ class WebSocketService:
                 if engine.draining:
                     wire.close(Ending(CloseReason.GOING_AWAY, "The server is shutting down"))
 
-        async def deliver(frames: list[bytes]) -> None:
+        async def deliver(frames: list[bytes | DroppedLine]) -> None:
             for frame in frames:
                 if wire.backed_up:
                     await wire.drained()
-                peer.receive(frame)
+                if isinstance(frame, DroppedLine):
+                    peer.refuse(*frame)
+                else:
+                    peer.receive(frame)
             if not peer.idle:
                 connection.mark_busy()
 

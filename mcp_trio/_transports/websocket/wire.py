@@ -10,7 +10,7 @@ import math
 import os
 import sys
 from collections.abc import Awaitable, Callable
-from typing import TypedDict
+from typing import TypedDict, cast
 
 import trio
 from trio_websocket import ConnectionClosed, WebSocketConnection
@@ -18,13 +18,17 @@ from wsproto.frame_protocol import CloseReason, FrameProtocol, Opcode, XorMasker
 
 from ..._protocol.budget import Budget
 from ..._protocol.errors import over_limit
+from ..._protocol.jsonrpc import EDGE_BYTES, peek_id
 from ..._protocol.limits import Limits
+from ..._protocol.lines import DroppedLine
 from ..outbox import Outbox
 from .meter import Ending, Meter
 
 # More messages than this at a time would save few writes, and keep the peer waiting.
 _MAX_BATCH = 8
 _CLOSE, _PONG = (bytes([0x80 | opcode]) for opcode in (Opcode.CLOSE, Opcode.PONG))
+
+Deliver = Callable[[list[bytes | DroppedLine]], Awaitable[object]]
 
 
 class _Settings(TypedDict):
@@ -59,7 +63,10 @@ class Wire(trio.abc.Stream):
         self.reading = trio.CancelScope()
         self.ending: Ending | None = None
         """Set if it was we who closed."""
-        self._meter = Meter(limits.max_message_bytes, budget, self.close)
+        self._budget = budget
+        self._meter = Meter(limits.max_message_bytes, budget, self._forget_refused)
+        self._parser: WebSocketConnection | None = None
+        self._all_parsed = False  # trio-websocket is at the same message as the meter
         self._encoder = FrameProtocol(client_side, [])
         self._sent_close = False
         self._message_deadline = math.inf
@@ -83,16 +90,16 @@ class Wire(trio.abc.Stream):
             self._write(self._encoder.close(*ending))
         self.reading.cancel()
 
-    async def read_messages(
-        self, websocket: WebSocketConnection, deliver: Callable[[list[bytes]], Awaitable[object]]
-    ) -> Ending:
+    async def read_messages(self, websocket: WebSocketConnection, deliver: Deliver) -> Ending:
         """Pass on messages until the connection ends, and say why it did."""
+        self._parser = websocket
         try:
             with self.reading:
                 await self._pass_on(websocket, deliver)
         finally:
             self.reading.cancel()  # which keeps the reader's task from adding to the budget again
             self._meter.close()
+            self._parser = None
         closed = websocket.closed
         if closed and closed.code != CloseReason.ABNORMAL_CLOSURE:
             ending = Ending(closed.code, closed.reason or "")
@@ -100,21 +107,31 @@ class Wire(trio.abc.Stream):
             return ending
         return self.ending or Ending(CloseReason.ABNORMAL_CLOSURE)
 
-    async def _pass_on(
-        self, websocket: WebSocketConnection, deliver: Callable[[list[bytes]], Awaitable[object]]
-    ) -> None:
+    async def _pass_on(self, websocket: WebSocketConnection, deliver: Deliver) -> None:
         # Messages that came in one read go on together, so that their answers share a write.
-        batch: list[bytes] = []
+        batch: list[bytes | DroppedLine] = []
         try:
             for count in itertools.count(1):
                 message = await websocket.get_message()
-                batch.append(message.encode() if isinstance(message, str) else message)
+                message = message.encode() if isinstance(message, str) else message
+                if count in self._meter.refused:
+                    self._meter.refused.remove(count)
+                    batch.append(DroppedLine(peek_id(message, message), self._budget.refusal()))
+                else:
+                    batch.append(message)
                 del message  # it may be large, and the next may be long in coming
                 if count >= self._meter.messages or len(batch) == _MAX_BATCH:
                     await deliver(batch)
                     batch = []
         except ConnectionClosed:
             await deliver(batch)
+
+    def _forget_refused(self) -> None:
+        """Of a refused message, let trio-websocket keep only the two ends, which hold its id."""
+        if self._meter.skipping and self._all_parsed and self._parser:
+            parts = self._parser._message_parts  # it has no public way to drop a message
+            text = "".join(cast(list[str], parts))
+            parts[:] = text[:EDGE_BYTES], text[max(EDGE_BYTES, len(text) - EDGE_BYTES) :]
 
     def on_handshake(self, data: bytes) -> None:
         """Take trio-websocket's side of the handshake."""
@@ -128,12 +145,14 @@ class Wire(trio.abc.Stream):
             await self._shaken.wait()  # a frame that came any sooner would be lost
         meter, data = self._meter, b""
         if not meter.fault:
+            self._all_parsed = True
+            self._forget_refused()
             if self._unread:
                 await trio.lowlevel.checkpoint()
             arrived = self._unread or await self._listen()
             if self.reading.cancel_called:
                 return b""
-            before = meter.messages
+            before, self._all_parsed = meter.messages, False
             data = meter.admit(arrived)
             self._unread = arrived[len(data) :]
             # Pongs must not keep half of a large message in the budget for ever.
