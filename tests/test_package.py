@@ -19,7 +19,7 @@ PUBLIC_NAMES = """
 """
 PUBLIC_MODULES = ["", ".asgi", ".auth", ".otel", ".portal", ".testing", ".transport"]
 
-BASE = {"types", "_protocol", "_batch", "_nursery"}
+BASE = {"types", "_protocol", "_backoff", "_batch", "_nursery"}
 MAY_IMPORT = {
     "types": set(),
     "_protocol": {"types"},

@@ -4,9 +4,11 @@ from collections.abc import Callable
 from typing import Protocol
 
 import msgspec
+import trio
 
+from ..._backoff import Backoff
 from ..._protocol.codec import decode
-from ..._protocol.errors import RpcError
+from ..._protocol.errors import INTERNAL_ERROR, RATE_LIMITED, RpcError
 from ..._protocol.jsonrpc import Request, encode_notification
 from ..._protocol.methods import ACKNOWLEDGED, LISTEN, possible_changes
 from ..._server.engine import Engine
@@ -26,7 +28,12 @@ class Outlet(Protocol):
 
 
 class Watch:
-    """The engine's `Reply`. `on_open` hears, once, whether the engine accepted the stream."""
+    """The engine's `Reply`. `on_open` hears, once, whether the engine accepted the stream.
+
+    The client cannot be told that it has ended, so after an error that may pass it is opened again.
+    """
+
+    _listener: tuple[Engine, Peer]
 
     def __init__(
         self,
@@ -39,12 +46,14 @@ class Watch:
         self._on_open = on_open
         self._handle: Handle | None = None
         self._running = False
-        self._acknowledged = False
-        self._renewal: tuple[Engine, Peer] | None = None
+        self._may_have_missed = False
+        self._renewed = False
+        self._backoff = Backoff()
+        self._pause = trio.CancelScope()
 
     def open(self, engine: Engine, peer: Peer) -> None:
         """Listen as this peer: now, or when the token that is in use has expired."""
-        self._renewal = (engine, peer) if self._running else None
+        self._listener, self._renewed = (engine, peer), self._running
         if not self._running:
             self._running = True
             self._handle = engine.start(self._request, peer, self)
@@ -52,6 +61,7 @@ class Watch:
     def close(self) -> None:
         if self._handle:
             self._handle.cancel()
+        self._pause.cancel()
         self._opened(None)
 
     @property
@@ -66,19 +76,33 @@ class Watch:
         if event["method"] != ACKNOWLEDGED:
             event["params"].pop("_meta", None)
             self._outlet.send(encode_notification(event["method"], event["params"] or None))
-        elif self._acknowledged:
+        elif self._may_have_missed:
             granted = msgspec.convert(event["params"]["notifications"], SubscriptionFilter)
             for method, params in possible_changes(granted):
                 self._outlet.send(encode_notification(method, params or None))
         else:
-            self._acknowledged = True
+            self._may_have_missed = True
             self._opened(None)
 
     def finish(self, frame: bytes | None, error: RpcError | None = None) -> None:
+        lifetime = self._listener[0].lifetime
+        may_pass = error and error.code in (INTERNAL_ERROR, RATE_LIMITED)
+        if may_pass and not self._on_open and lifetime.open:
+            self._may_have_missed, self._pause = True, trio.CancelScope()
+            lifetime.nursery.start_soon(self._reopen, name="mcp_trio watch")
+            return
         self._running = False
         self._opened(error)
-        if self._renewal and frame and not error:
-            self.open(*self._renewal)
+        if self._renewed and frame and not error:
+            self.open(*self._listener)
+
+    async def _reopen(self) -> None:
+        with self._pause:
+            await self._backoff.wait()
+            await self._outlet.drained()  # an HTTP session may have no stream to tell just now
+        if not (self._pause.cancel_called or self._listener[0].draining):
+            self._running = False
+            self.open(*self._listener)
 
     def _opened(self, error: RpcError | None) -> None:
         if on_open := self._on_open:
