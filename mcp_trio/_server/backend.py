@@ -90,8 +90,11 @@ class Backend:
         """Take a token from every bucket, or from none."""
         return self._buckets.take(charges)
 
-    async def first_use(self, key: str, ttl: float) -> bool:
-        """Whether `key` is new in the last `ttl` seconds. `RpcError` means that we cannot tell."""
+    async def first_use(self, key: str, ttl: float, made: float) -> bool:
+        """Whether `key`, which dates from the Unix time `made`, is new. It is kept for `ttl`.
+
+        `RpcError` means that we cannot tell.
+        """
         now, used, digest = trio.current_time(), self._used_until, hash(key)
         while used and next(iter(used.values())) <= now:
             used.popitem(last=False)

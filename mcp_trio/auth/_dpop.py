@@ -58,7 +58,7 @@ class Dpop:
             if not any(hmac.compare_digest(given, ascii(nonce)) for nonce in nonces):
                 raise InvalidProof("The proof needs the nonce in the DPoP-Nonce header", nonces[0])
         name = digest(f"{bound_key} {claims['jti']!a}".encode())
-        if not await engine.backend.first_use(f"dpop:{name}", made + self.max_age - now + 1):
+        if not await engine.backend.first_use(f"dpop:{name}", made + self.max_age - now + 1, made):
             raise InvalidProof("The proof has been used before")
 
 

@@ -10,11 +10,17 @@ import traceback
 
 import pytest
 import trio
+from cryptography.hazmat.primitives.asymmetric import ec
 
 from mcp_trio import Http, Limits, RateLimit, RpcError, Server, connect
 from mcp_trio._server.redis import backlog, roster
+from mcp_trio.auth import Dpop, Principal, ResourceServer
+from mcp_trio.testing import Harness
+from tests.auth.provider import proof, public_jwk, sha256
+from tests.auth.support import raw_call
 from tests.cluster.programs import Redis, free_port
 from tests.cluster.support import KEY, OTHER_KEY, Worker, advance, park, serving
+from tests.legacy import older
 from tests.serving import eventually
 from tests.tls.authority import CA_PEM, pem
 
@@ -213,6 +219,49 @@ async def test_outcomes_are_written_again_after_an_outage(redis, pair):
         await near.call_tool("job")
         redis.start()
         await eventually(lambda: len(redis.cli("KEYS", "*:task:*").split()) == 2)
+
+
+@pytest.mark.parametrize("joins", ["before", "during"])
+async def test_an_older_host_hears_of_changes_again_after_an_outage(redis, caplog, joins):
+    server, changed = Worker(redis.url).server, "notifications/tools/list_changed"
+    async with Harness(server) as host:
+        if joins == "before":
+            await host.exchange(older.initialize())
+            await host.exchange(older.message("resources/subscribe", uri="notes://a"))
+        redis.stop()
+        await eventually(lambda: "Lost Redis" in caplog.text)
+        if joins == "during":
+            await host.exchange(older.initialize())
+        redis.start()
+        with trio.fail_after(10):  # anything may have changed meanwhile
+            missed = [(await host.receive())["method"] for _ in range(2 + (joins == "before"))]
+        assert changed in missed
+        assert ("notifications/resources/updated" in missed) == (joins == "before")
+        server.remove_tool("add")
+        assert (await host.receive())["method"] == changed
+
+
+async def test_a_proof_cannot_be_replayed_once_redis_has_forgotten_it(redis, pair):
+    key, url = ec.generate_private_key(ec.SECP256R1()), "https://mcp.example.com/mcp"
+    thumbprint = sha256(json.dumps(public_jwk(key), sort_keys=True, separators=(",", ":")))
+
+    async def verify(token):
+        return Principal("ann", claims={"cnf": {"jkt": thumbprint}})
+
+    async def is_accepted(worker, made=None):
+        made = made or proof(key, "POST", url, "t", iat=time.time())
+        headers = [("authorization", "DPoP t"), ("dpop", made)]
+        return (await raw_call(worker.running.urls[0], headers, "add")).status == 200
+
+    auth, (old, new) = ResourceServer(verify, url=url, dpop=Dpop()), pair
+    async with serving(old, auth=auth):
+        used = proof(key, "POST", url, "t", iat=time.time() - 5)
+        assert await is_accepted(old, used)
+        redis.stop()
+        redis.start()
+        await eventually(lambda: is_accepted(old))
+        async with serving(new, auth=auth):
+            assert [await is_accepted(worker, used) for worker in pair] == [False, False]
 
 
 async def test_listeners_are_told_when_events_were_dropped(pair, monkeypatch):

@@ -112,8 +112,8 @@ class RedisBackend(Backend):
     async def take(self, charges: Sequence[Charge]) -> Shortfall | None:
         return await checks.take(self._joined().redis, charges)
 
-    async def first_use(self, key: str, ttl: float) -> bool:
-        return await checks.first_use(self._joined().redis, key, ttl)
+    async def first_use(self, key: str, ttl: float, made: float) -> bool:
+        return await checks.first_use(self._joined().redis, key, ttl, made)
 
     def _joined(self) -> Member:
         if not (self._member and self._member.joined):

@@ -15,7 +15,8 @@ from ..subscriptions import Change
 from ..tasks import TASK_TOPIC_PREFIX
 from .address import Address
 from .backlog import Backlog
-from .client import RedisClient, Unavailable, logger
+from .checks import note_outage
+from .client import PATIENCE_SECONDS, RedisClient, Unavailable, logger
 from .records import Ack, Cancel, Changes, Finish, Heartbeat, Notify, Record, Relayed
 from .relay import Inbound, Outbound
 from .roster import Roster
@@ -43,6 +44,9 @@ class Member:
             try:
                 async with self.redis.connected() as nursery:
                     await self.roster.join(strict=first)
+                    if not first:
+                        with trio.fail_after(PATIENCE_SECONDS):
+                            await note_outage(self.redis)
                     nursery.start_soon(self.redis.listen, self._hear)
                     nursery.start_soon(self.backlog.keep_sending)
                     self.joined = True
