@@ -36,7 +36,7 @@ Servable: TypeAlias = str | Endpoint | Transport | ByteStream
 Target: TypeAlias = Union[str, "Server", "Connector", ByteStream]
 
 _LINK_MODULES: dict[type[Endpoint], str] = {
-    Http: ".legacy.eras",
+    Http: ".http.link",
     WebSocket: ".websocket.link",
     Grpc: ".grpc.link",
     Unix: ".unix",

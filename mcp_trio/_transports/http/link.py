@@ -2,13 +2,15 @@
 
 import logging
 from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager, nullcontext
+from contextlib import asynccontextmanager, closing, nullcontext
 from urllib.parse import urljoin
 
-from ..._client.link import Diagnostics, LinkOptions, Outgoing
+from ..._client.link import Diagnostics, Link, LinkOptions, Outgoing
+from ..._nursery import open_background
 from ..._protocol.errors import ConnectionLost, InvalidResponse, TransportError, quoted
 from ..._protocol.jsonrpc import Message
 from ..credentials import PauseTimeout
+from ..legacy.eras import GuessingLink
 from ..remote import Remote
 from .pool import Pool, Response
 from .replies import Reply
@@ -24,13 +26,15 @@ _USUAL_HEADERS = {
 
 
 @asynccontextmanager
-async def open_link(url: str, options: LinkOptions) -> AsyncIterator["HttpLink"]:
-    """A link to the server at `url`. It connects only when there is something to send."""
-    link = HttpLink(url, options)
-    try:
-        yield link
-    finally:
-        link.close()
+async def open_link(url: str, options: LinkOptions) -> AsyncIterator[Link]:
+    """A link to a server of either era. It connects only when there is something to send."""
+    with closing(HttpLink(url, options)) as http:
+        async with open_background() as nursery:
+            link = GuessingLink(http, options, nursery)
+            try:
+                yield link
+            finally:
+                await link.say_goodbye()
 
 
 class HttpLink:

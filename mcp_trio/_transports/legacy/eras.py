@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 import msgspec
 import trio
 
 from ..._client.link import Diagnostics, Exchange, Link, LinkOptions, Outgoing
-from ..._nursery import open_background
 from ..._protocol import errors, meta, methods
 from ..._protocol.codec import DECODE_ERRORS
 from ..._protocol.errors import InvalidResponse, McpError, RpcError
@@ -155,19 +153,6 @@ class GuessingLink(_DetectingLink):
         from .old_http import HttpWire
 
         return HttpWire(self._link, self._options.limits, self._nursery)
-
-
-@asynccontextmanager
-async def open_link(url: str, options: LinkOptions) -> AsyncIterator[Link]:
-    """A link over HTTP, to a server of either era."""
-    from ..http.link import open_link as open_http
-
-    async with open_http(url, options) as http, open_background() as nursery:
-        link = GuessingLink(http, options, nursery)
-        try:
-            yield link
-        finally:
-            await link.say_goodbye()
 
 
 class _Resumed:
