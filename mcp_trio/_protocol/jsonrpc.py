@@ -196,6 +196,14 @@ class Message(Struct, omit_defaults=True):
 decode_message = msgspec.json.Decoder(Message).decode
 
 
+def read_message(frame: bytes) -> Message:
+    """Decode what a server sent, which may be no message at all. Raises one of `DECODE_ERRORS`."""
+    message = decode_message(frame.removeprefix(BYTE_ORDER_MARK))
+    if message.method is None and not message.result and not message.error:
+        raise msgspec.DecodeError("it has no method, result or error")
+    return message
+
+
 def encode_request(id: RequestId, method: str, params: Any) -> bytes:
     return encode(Message("2.0", id, method, params))
 

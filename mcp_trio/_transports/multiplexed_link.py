@@ -11,7 +11,6 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from functools import partial
 from typing import Protocol
 
-import msgspec
 import trio
 
 from .._client.link import Interrupted, Link, LinkOptions, Outgoing, client_closed
@@ -19,7 +18,7 @@ from .._client.notifications import addressee, wants_logs
 from .._nursery import open_background
 from .._protocol.codec import DECODE_ERRORS
 from .._protocol.errors import InvalidResponse, TransportError, quoted
-from .._protocol.jsonrpc import Message, decode_message, encode_notification, peek_id
+from .._protocol.jsonrpc import Message, encode_notification, peek_id, read_message
 from .._protocol.limits import Limits
 from .._protocol.lines import DroppedLine
 from .._protocol.methods import CANCELLED
@@ -200,9 +199,7 @@ class MultiplexedLink:
                 self._fail(frame.id, frame.error.message)
                 continue
             try:
-                message = decode_message(frame)
-                if message.method is None and not message.result and not message.error:
-                    raise msgspec.DecodeError("it has no method, result or error")
+                message = read_message(frame)
             except DECODE_ERRORS as error:
                 cause = f"{quoted(frame)} is not JSON-RPC: {quoted(str(error))}"
                 self._fail(peek_id(frame, frame), cause)

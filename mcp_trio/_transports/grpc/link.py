@@ -9,7 +9,7 @@ from hpack import NeverIndexedHeaderTuple
 
 from ..._client.link import Exchange, Interrupted, LinkOptions, Outgoing
 from ..._nursery import open_nursery
-from ..._protocol.codec import BYTE_ORDER_MARK, DECODE_ERRORS
+from ..._protocol.codec import DECODE_ERRORS
 from ..._protocol.errors import (
     ConnectionLost,
     InvalidResponse,
@@ -17,7 +17,7 @@ from ..._protocol.errors import (
     RequestTimeout,
     quoted,
 )
-from ..._protocol.jsonrpc import Message, decode_message
+from ..._protocol.jsonrpc import Message, read_message
 from ..http.headers import USER_AGENT, checked_headers, encode_headers
 from ..http2.client import Connections
 from ..remote import Remote
@@ -139,12 +139,12 @@ class TunnelExchange:
                 return Message("2.0", self._id, error=error)
             raise status_error(call)
         try:
-            message = decode_message(unwrap(data).removeprefix(BYTE_ORDER_MARK))
+            message = read_message(unwrap(data))
         except (Failure, *DECODE_ERRORS) as error:
             raise self._invalid(f"The reply is not JSON-RPC: {quoted(str(error))}") from None
         if message.method is None:
             # An error that was sent before the request could be read does not have its id.
-            if not (message.error or (message.result and message.id == self._id)):
+            if message.id != self._id and not message.error:
                 raise self._invalid("The reply is neither an error nor this request's result")
             call.release()
         return message

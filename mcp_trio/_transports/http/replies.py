@@ -6,9 +6,9 @@ from contextlib import suppress
 
 import trio
 
-from ..._protocol.codec import BYTE_ORDER_MARK, DECODE_ERRORS, decode
+from ..._protocol.codec import DECODE_ERRORS, decode
 from ..._protocol.errors import ConnectionLost, InvalidResponse, TransportError, quoted
-from ..._protocol.jsonrpc import Message, decode_message
+from ..._protocol.jsonrpc import Message, read_message
 from ..._protocol.limits import KIB
 from ..._protocol.sse import Event, EventParser
 from .pool import Body, Response
@@ -76,12 +76,9 @@ class Reply:
 
     def _decode(self, frame: bytes) -> Message:
         try:
-            message = decode_message(frame.removeprefix(BYTE_ORDER_MARK))
+            return read_message(frame)
         except DECODE_ERRORS as error:
             raise self.not_json_rpc(f"The decoder says {quoted(str(error))}") from None
-        if message.method is None and not message.result and not message.error:
-            raise self.not_json_rpc("It has no method, result or error")
-        return message
 
 
 def raise_if_unavailable(response: Response) -> None:
