@@ -8,6 +8,7 @@ import msgspec
 import trio
 
 from .. import types
+from .._backoff import Backoff
 from .._protocol import meta, methods
 from .._protocol.errors import InvalidResponse, RequestTimeout, RpcError
 from .._protocol.jsonrpc import Message
@@ -17,9 +18,6 @@ from .notifications import read_notification
 from .rounds import CallOptions, Requester, decode_result, offers_our_version, result_of
 
 logger = logging.getLogger("mcp_trio.client")
-
-# Between one opening of a stream and the next. It doubles while the stream keeps breaking.
-_FIRST_PAUSE_SECONDS, _MAX_PAUSE_SECONDS = 0.05, 5
 
 
 class _Acknowledgement(msgspec.Struct):
@@ -47,8 +45,7 @@ class ListenStream:
         self._missed: deque[Message] = deque()
         self._ended = False
         self._reading = trio.CancelScope()
-        self._opened_at = 0.0
-        self._pause = _FIRST_PAUSE_SECONDS
+        self._backoff = Backoff()
 
     async def open(self) -> None:
         try:
@@ -57,7 +54,7 @@ class ListenStream:
             if not offers_our_version(error):
                 raise
             await self._try_to_open()
-        self._opened_at = trio.current_time()
+        self._backoff.mark()
         self._suspend_cache()
 
     def close(self) -> None:
@@ -120,26 +117,20 @@ class ListenStream:
         return None
 
     async def _reopen(self) -> None:
-        if trio.current_time() - self._opened_at > 2 * _MAX_PAUSE_SECONDS:
-            self._pause = _FIRST_PAUSE_SECONDS
-        await trio.sleep_until(self._opened_at + self._pause)
-        self._pause = min(2 * self._pause, _MAX_PAUSE_SECONDS)
+        await self._backoff.wait()
         try:
             await self.open()
         except Interrupted:  # the server may need longer to come back
-            if self._pause == _MAX_PAUSE_SECONDS:
+            if self._backoff.at_most:
                 raise
-            self._opened_at = trio.current_time()
+            self._backoff.mark()
             return
         self._missed += all_changed(self.granted)
         if self._ended:
             self._close_exchange()
 
     def _take_ending(self, last: Message) -> None:
-        renewable = self._requester.renews_tokens and last.result
-        if renewable and meta.TOKEN_EXPIRED in (
-            decode_result(last.result, types.Result).meta or ()
-        ):
+        if last.result and can_renew(self._requester, last.result):
             self._close_exchange()
         else:
             self.close()
@@ -189,6 +180,13 @@ def _granted_by(first: Message, request: Outgoing) -> types.SubscriptionFilter:
     except msgspec.ValidationError:
         pass
     raise InvalidResponse("The listen stream did not begin with a valid acknowledgement")
+
+
+def can_renew(requester: Requester, final: msgspec.Raw) -> bool:
+    """Whether a stream with this final result ended only for a token that can be replaced."""
+    return requester.renews_tokens and meta.TOKEN_EXPIRED in (
+        decode_result(final, types.Result).meta or ()
+    )
 
 
 def all_changed(granted: types.SubscriptionFilter) -> list[Message]:

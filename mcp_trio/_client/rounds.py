@@ -258,6 +258,15 @@ def decode_result(result: Raw, kind: type[T]) -> T:
         raise InvalidResponse(f"The server's result is invalid: {str(error)[:200]!a}") from None
 
 
+class _Tagged(msgspec.Struct):
+    resultType: object = None
+
+
+def result_type(result: Raw) -> object:
+    """`None` for an earlier revision's result, which has none."""
+    return decode_result(result, _Tagged).resultType
+
+
 def offers_our_version(error: RpcError) -> bool:
     """A server that refuses a version which it lists may be one of several, mid-upgrade."""
     supported = error.data.get("supported") if isinstance(error.data, dict) else None

@@ -38,7 +38,7 @@ from ..types import (
     Root,
     SamplingMessage,
 )
-from .call import Call
+from .call import Call, Round
 from .inquiry import Inquiry
 from .questions import Elicit, Question, Roots, Sample, SamplingOptions
 
@@ -56,6 +56,12 @@ else:
 
 _SEVERITY = {level: rank for rank, level in enumerate(get_args(LoggingLevel))}
 _CREDENTIAL_HEADERS = {"authorization", "proxy-authorization", "dpop", "cookie", "mcp-session-id"}
+
+
+def wants_log(round: Round, level: str) -> bool:
+    """Whether a round's client asked for log messages of this level."""
+    wanted = round.meta.log_level
+    return wanted is not None and _SEVERITY.get(level, -1) >= _SEVERITY[wanted]
 
 
 @final
@@ -135,12 +141,11 @@ class Context(Generic[StateT]):
         if level not in _SEVERITY:
             raise ValueError(f"{level!r} is not one of the levels {', '.join(_SEVERITY)}")
         round = self._call.round
-        wanted = round.meta.log_level
-        if wanted and _SEVERITY[level] >= _SEVERITY[wanted]:
+        if wants_log(round, level):
             dropped = self._call.core.rate_limiter.admit_log(round)
             if dropped:
                 summary = {"reason": "rate_limited", "dropped": dropped}
-                loud_enough = max("warning", wanted, key=_SEVERITY.__getitem__)
+                loud_enough = "warning" if wants_log(round, "warning") else round.meta.log_level
                 self._notify(LOG, LogMessage(cast(Any, loud_enough), summary, "rate_limit"))
             if dropped is not None:
                 self._notify(LOG, LogMessage(level, Raw(to_json(data, "data")), logger))

@@ -1,6 +1,7 @@
 """`subscriptions/listen`: which of the events that a client asks for it gets, and for how long."""
 
 import time
+from collections.abc import Awaitable, Callable
 from functools import partial
 
 import trio
@@ -14,7 +15,7 @@ from .._protocol.jsonrpc import encode_notification
 from .._protocol.limits import Limits
 from .._protocol.uri_template import normalize_uri
 from ..types import Result, SubscriptionFilter
-from .call import Call
+from .call import Call, Round
 from .subscriptions import Subscription
 from .tasks import task_topic
 
@@ -33,8 +34,7 @@ async def listen(call: Call) -> Result:
     wanted = round.request.params_as(_Params).notifications
     _check_filter(wanted, core.limits)
     granted = SubscriptionFilter() if core.stateless else await _grant(call, wanted)
-    if core.subscriptions.count >= (limit := core.limits.max_subscriptions):
-        raise over_limit("Too many listen streams", "max_subscriptions", limit)
+    check_stream_count(core.subscriptions.count, core.limits)
     core.backend.check_listening()
     stamp = {meta.SUBSCRIPTION_ID: id}
     round.notify(
@@ -51,18 +51,27 @@ async def listen(call: Call) -> Result:
         for task_id in granted.task_ids or ():  # only now, so that no ending falls in between
             if change := await core.tasks.ending(task_id, call):
                 subscription.deliver(change.topic, change.frame_before_id(), is_last=True)
-        principal = round.peer.principal
-        if principal is None or principal.expires_at is None:
-            await subscription.run()
-            return Result(meta=stamp)
-        with trio.move_on_after(max(0, principal.expires_at - time.time())) as validity:
-            await subscription.run()
-        return Result(
-            meta={**stamp, meta.TOKEN_EXPIRED: True} if validity.cancelled_caught else stamp
-        )
+        return await while_token_lasts(round, subscription.run)
     finally:
         engine.on_drain.discard(end)
         core.subscriptions.remove(subscription)
+
+
+def check_stream_count(open_streams: int, limits: Limits) -> None:
+    if open_streams >= limits.max_subscriptions:
+        raise over_limit("Too many listen streams", "max_subscriptions", limits.max_subscriptions)
+
+
+async def while_token_lasts(round: Round, run: Callable[[], Awaitable[None]]) -> Result:
+    """Run a stream until it ends or its caller's token expires, and give its final result."""
+    principal, expired = round.peer.principal, {}
+    if principal is None or principal.expires_at is None:
+        await run()
+    else:
+        with trio.move_on_after(max(0, principal.expires_at - time.time())) as validity:
+            await run()
+        expired = {meta.TOKEN_EXPIRED: True} if validity.cancelled_caught else {}
+    return Result(meta={meta.SUBSCRIPTION_ID: round.request.id, **expired})
 
 
 def _check_filter(wanted: SubscriptionFilter, limits: Limits) -> None:

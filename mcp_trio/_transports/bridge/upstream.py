@@ -6,13 +6,12 @@ and questions and tasks need nothing kept here. No header crosses, and so no cre
 
 import logging
 from collections.abc import Callable, Sequence
-from typing import Any, get_args
 
 import msgspec
 import trio
 
 from ..._client.client import Client
-from ..._client.rounds import CallOptions, Relay, Requester, decode_result
+from ..._client.rounds import CallOptions, Relay, Requester, decode_result, result_type
 from ..._protocol import meta, methods
 from ..._protocol.capabilities import require_capabilities
 from ..._protocol.errors import HEADER_MISMATCH, METHOD_NOT_FOUND, RpcError, quoted
@@ -25,8 +24,9 @@ from ..._protocol.mirror import (
 )
 from ..._protocol.version import PROTOCOL_VERSION
 from ..._server.call import Answer, Encoded, Round
+from ..._server.context import wants_log
 from ..._server.questions import capabilities_for
-from ...types import InputRequiredResult, JsonObject, LoggingLevel
+from ...types import InputRequiredResult, JsonObject
 
 logger = logging.getLogger("mcp_trio.bridge")
 
@@ -79,7 +79,7 @@ class Upstream:
                 await notify(round, message, params)
             elif not owns_logs():
                 logger.info("The server logs, for one of several clients: %s", quoted(params, 2000))
-            elif isinstance(params, dict) and _wants_log(round, params.get("level")):
+            elif isinstance(params, dict) and wants_log(round, str(params.get("level"))):
                 await notify(round, message, params)
 
         # Having a callback makes the client send a token of its own. The relay hears the reports.
@@ -92,7 +92,7 @@ class Upstream:
             return {**decode_result(result, dict), "supportedVersions": [PROTOCOL_VERSION]}
         if method == "tools/list":
             self.forget_tools()
-        kind = decode_result(result, _Kind).resultType
+        kind = result_type(result)
         if kind is None:
             return _modernized(method, result)
         if kind == "input_required":
@@ -171,10 +171,6 @@ async def notify(round: Round, message: Message, params: object) -> None:
     await round.drained()
 
 
-class _Kind(msgspec.Struct):
-    resultType: Any = None
-
-
 def _modernized(method: str, result: msgspec.Raw) -> JsonObject:
     """An older server's result, with the members that today's clients may insist on."""
     cacheable = method.endswith("/list") or method == "resources/read"
@@ -183,11 +179,6 @@ def _modernized(method: str, result: msgspec.Raw) -> JsonObject:
 
 def _has_mirrored_headers(round: Round) -> bool:
     return any(name.startswith(("mcp-method", "mcp-param-")) for name in round.peer.headers)
-
-
-def _wants_log(round: Round, level: object) -> bool:
-    levels, wanted = get_args(LoggingLevel), round.meta.log_level
-    return wanted is not None and level in levels[levels.index(wanted) :]
 
 
 def _parameters(schema: JsonObject) -> Sequence[HeaderParameter]:

@@ -10,6 +10,7 @@ import msgspec
 import trio
 
 from ..._client.link import Diagnostics, Exchange, Link, LinkOptions, Outgoing
+from ..._client.rounds import result_type
 from ..._protocol import errors, meta, methods
 from ..._protocol.codec import DECODE_ERRORS
 from ..._protocol.errors import InvalidResponse, McpError, RpcError
@@ -27,10 +28,6 @@ if TYPE_CHECKING:
 _PROBE_SECONDS = 3
 _PROBE_ID = 0
 _NEW_ERRORS = (errors.HEADER_MISMATCH, errors.MISSING_CAPABILITY, errors.UNSUPPORTED_VERSION)
-
-
-class _Tagged(msgspec.Struct):
-    resultType: object = None
 
 
 class _DetectingLink:
@@ -229,6 +226,6 @@ def _suggests_older(
 
 def _is_tagged(response: Message) -> bool:
     try:
-        return msgspec.json.decode(response.result, type=_Tagged).resultType is not None
-    except DECODE_ERRORS:
+        return result_type(response.result) is not None
+    except InvalidResponse:
         return False
