@@ -141,6 +141,10 @@ def over_limit(what: str, name: str, value: float, code: int = INTERNAL_ERROR) -
     return RpcError(code, f"{what}: the limit {name} is {value}", {"limit": name})
 
 
+def too_many_open_requests(limit: int) -> RpcError:
+    return over_limit("Too many open requests", "max_in_flight", limit)
+
+
 def insufficient_scope(needed: Iterable[str]) -> RpcError:
     scopes = sorted(needed)
     message = f"Insufficient scope: this needs {' '.join(scopes)}"

@@ -20,7 +20,7 @@ logger = logging.getLogger("mcp_trio.server")
 
 Speak = Callable[[Connection], Awaitable[None]]
 
-_BACKLOG = 4096  # the kernel lowers it to its own limit
+BACKLOG = 4096  # the kernel lowers it to its own limit
 _SPARE_DESCRIPTORS = 64  # for the handlers' own files
 _ACCEPTS_PER_TURN = 64
 # Workers pause after an accept, or the first to wake would take a whole burst of connections and
@@ -37,7 +37,7 @@ async def bind_tcp(host: str, port: int, stack: ExitStack) -> list[socket.socket
         for family, address in dict.fromkeys((info[0], info[4]) for info in found):
             try:
                 bound = socket.create_server(
-                    (address[0], port, *address[2:]), family=family, backlog=_BACKLOG
+                    (address[0], port, *address[2:]), family=family, backlog=BACKLOG
                 )
             except OSError as error:
                 # "localhost" also means ::1 on machines that have no IPv6.
@@ -83,7 +83,7 @@ class Acceptor:
                 pauses_left -= 1
                 await trio.sleep(_PAUSE_SECONDS)
 
-    def accept_waiting(self, listener: socket.socket, speak: Speak, most: int = _BACKLOG) -> bool:
+    def accept_waiting(self, listener: socket.socket, speak: Speak, most: int = BACKLOG) -> bool:
         """Take the connections that the kernel has ready. Return false if resources ran out."""
         for _ in range(min(self._room, most)):
             try:

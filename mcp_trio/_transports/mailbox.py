@@ -42,7 +42,7 @@ class Mailbox:
             len(self._queue) >= limits.max_pending_events or self._bytes > limits.max_message_bytes
         )
 
-    async def has_room(self) -> None:
+    async def wait_for_room(self) -> None:
         """Wait until the caller has caught up, or has gone."""
         while self.full:
             self._writers = self._writers or trio.lowlevel.ParkingLot()

@@ -7,7 +7,7 @@ import trio
 
 from .._client.link import Link, LinkOptions, Outgoing
 from .._protocol.codec import DECODE_ERRORS
-from .._protocol.errors import ConnectionLost, InvalidResponse, RpcError, over_limit
+from .._protocol.errors import ConnectionLost, InvalidResponse, RpcError, too_many_open_requests
 from .._protocol.jsonrpc import Request, decode_message, encode_error
 from .._protocol.limits import Limits
 from .._protocol.lines import message_too_large
@@ -57,7 +57,7 @@ class _MemoryLink:
             if len(request.frame) > limits.max_message_bytes:
                 raise message_too_large(limits.max_message_bytes)
             if len(self.in_flight) > limits.max_in_flight:
-                raise over_limit("Too many open requests", "max_in_flight", limits.max_in_flight)
+                raise too_many_open_requests(limits.max_in_flight)
             reply.handle = self._engine.start(Request(request.frame), self._peer, reply)
         except RpcError as error:
             reply.finish(encode_error(request.id, error))
@@ -78,7 +78,7 @@ class _MemoryReply:
         return self.mailbox.full
 
     async def drained(self) -> None:
-        await self.mailbox.has_room()
+        await self.mailbox.wait_for_room()
 
     def notify(self, frame: bytes) -> None:
         limit = self._link.limits.max_message_bytes

@@ -6,7 +6,13 @@ from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Protocol
 
 from .._protocol import meta
-from .._protocol.errors import INVALID_REQUEST, RpcError, over_limit, quoted, shutting_down
+from .._protocol.errors import (
+    INVALID_REQUEST,
+    RpcError,
+    quoted,
+    shutting_down,
+    too_many_open_requests,
+)
 from .._protocol.jsonrpc import (
     BadMessage,
     Request,
@@ -99,7 +105,7 @@ class MultiplexedPeer:
                 INVALID_REQUEST, f"Invalid request: the id {quoted(id)} is already in use"
             )
         if len(self._open) >= (limit := self._engine.limits.max_in_flight):
-            raise over_limit("Too many open requests", "max_in_flight", limit)
+            raise too_many_open_requests(limit)
         if self._engine.draining:
             raise shutting_down()
         reply = self._open[id] = _OpenRequest(self, id, method)

@@ -232,6 +232,6 @@ class MultiplexedLink:
         with trio.CancelScope() as self._pause:
             if len(self._mailboxes) > 1:
                 self._pause.relative_deadline = _PATIENCE_SECONDS
-            await mailbox.has_room()
+            await mailbox.wait_for_room()
             return
         mailbox.shed_load()

@@ -25,12 +25,11 @@ from .byte_stream import open_line_channel
 from .endpoints import Unix
 from .line_channel import LineChannel
 from .lines import serve_lines
-from .listener import Speak
+from .listener import BACKLOG, Speak
 from .multiplexed_link import open_multiplexed
 from .streams import SocketStream
 
 _MAX_PATH_BYTES = 107 if sys.platform == "linux" else 103
-_BACKLOG = 4096  # the kernel lowers it to its own limit
 
 
 @contextmanager
@@ -118,7 +117,7 @@ def _bind(listener: socket.socket, path: Path, mode: int) -> os.stat_result:
             raise OSError(errno.ENAMETOOLONG, f"the directory's path is {excess} bytes too long")
         listener.bind(str(hidden))
         hidden.chmod(mode)
-        listener.listen(_BACKLOG)
+        listener.listen(BACKLOG)
         os.link(hidden, path)  # unlike a rename, this cannot replace a server that has just started
         return hidden.stat()
 

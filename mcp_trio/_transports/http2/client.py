@@ -9,6 +9,7 @@ import math
 import trio
 from h2.errors import ErrorCodes
 
+from ..._client.link import client_closed
 from ..._nursery import open_nursery
 from ..._protocol.budget import Budget
 from ..._protocol.errors import ConnectionLost, quoted
@@ -138,7 +139,7 @@ class Connections:
             if not self._closed:
                 with trio.CancelScope() as self._dialing:
                     return self._find_room() or await self._dial()
-        raise ConnectionLost("The client was closed")
+        raise client_closed()
 
     def close(self) -> None:
         self._closed = True
@@ -156,7 +157,7 @@ class Connections:
         stream = await self._dialer.dial(self._origin, ("h2",))
         if self._closed:
             stream.close()
-            raise ConnectionLost("The client was closed")
+            raise client_closed()
         channel = ClientChannel(stream, self._nursery, self._dialer.limits)
         self._channels.append(channel)
         self._nursery.start_soon(self._run, channel, name="mcp_trio HTTP/2 connection")

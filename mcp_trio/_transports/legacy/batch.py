@@ -9,7 +9,7 @@ from ...types import RequestId
 from .relay import Relay
 
 
-class Batch:
+class BatchReplies:
     """The transport's `Handle` for all the members."""
 
     def __init__(self, engine: Engine, reply: Reply) -> None:
@@ -60,7 +60,7 @@ class Batch:
 
 
 class _Member(Relay):
-    def __init__(self, batch: Batch, id: RequestId | None, reply: Reply) -> None:
+    def __init__(self, batch: BatchReplies, id: RequestId | None, reply: Reply) -> None:
         super().__init__(reply)
         self._batch = batch
         self._id = id

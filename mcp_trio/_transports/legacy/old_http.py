@@ -163,7 +163,7 @@ class HttpWire:
             if mailbox is not origin:
                 mailbox.shed_load()
         if origin:
-            await origin.has_room()
+            await origin.wait_for_room()
 
     async def _messages(
         self, response: Response, *, endless: bool

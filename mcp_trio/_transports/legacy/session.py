@@ -21,6 +21,7 @@ from ..._protocol.errors import (
     over_limit,
     quoted,
     shutting_down,
+    too_many_open_requests,
 )
 from ..._protocol.jsonrpc import (
     BadMessage,
@@ -34,7 +35,7 @@ from ..._protocol.version import PROTOCOL_VERSION
 from ..._server.engine import Engine
 from ..._server.seam import Handle, Peer, Reply
 from ...types import Implementation, JsonObject, LoggingLevel, RequestId
-from .batch import Batch
+from .batch import BatchReplies
 from .conversation import Conversation
 from .detection import is_handshake_era
 from .revisions import VERSIONS, WITH_BATCHES, older_result, without_tasks
@@ -94,7 +95,7 @@ class Session:
             if request.id in self._open:
                 raise RpcError(INVALID_REQUEST, f"The id {quoted(request.id)} is already in use")
             if len(self._open) >= (limit := self.engine.limits.max_in_flight):
-                raise over_limit("Too many open requests", "max_in_flight", limit)
+                raise too_many_open_requests(limit)
             self._open[request.id] = conversation
             self._begin(conversation, request, peer)
         except RpcError as error:
@@ -115,7 +116,7 @@ class Session:
 
     def start_batch(self, frames: list[bytes], peer: Peer, reply: Reply) -> Handle:
         """If no member needs an answer, the reply is finished with `None` before this returns."""
-        batch = Batch(self.engine, reply)
+        batch = BatchReplies(self.engine, reply)
         for frame in frames:
             try:
                 request = Request(frame)
