@@ -47,12 +47,21 @@ def test_the_public_names():
 
 
 @pytest.mark.parametrize("suffix", PUBLIC_MODULES)
-def test_every_public_class_and_function_has_a_docstring(suffix):
+def test_every_public_class_function_method_and_property_has_a_docstring(suffix):
     module = importlib.import_module("mcp_trio" + suffix)
-    for name in module.__all__:
-        thing = getattr(module, name)
-        if inspect.isclass(thing) or inspect.isfunction(thing):
-            assert thing.__doc__, name
+    things = {name: getattr(module, name) for name in module.__all__}
+    for name, thing in list(things.items()):
+        if inspect.isclass(thing):
+            assert thing.__doc__, name  # its own, where a member may inherit one
+            fields = getattr(thing, "__dataclass_fields__", ())  # a default may be a function
+            members = [each for each in dir(thing) if each[0] != "_" and each not in fields]
+            things |= {f"{name}.{member}": getattr(thing, member) for member in members}
+    assert not [
+        name
+        for name, thing in things.items()
+        if (inspect.isfunction(thing) or inspect.ismethod(thing) or isinstance(thing, property))
+        and not inspect.getdoc(thing)
+    ]
 
 
 def test_imports_point_one_way():

@@ -34,9 +34,11 @@ class Output(Protocol):
     """Where a connection's messages go."""
 
     @property
-    def backed_up(self) -> bool: ...
+    def backed_up(self) -> bool:
+        """Whether the peer is so far behind that its calls should wait before they send more."""
 
-    async def drained(self) -> None: ...
+    async def drained(self) -> None:
+        """Wait until the output is no longer backed up."""
 
     def send(self, frame: bytes, more: bool = False) -> None:
         """Queue a message. `more` says that others may be ready in a moment, to share a write."""
@@ -67,6 +69,7 @@ class MultiplexedPeer:
 
     @property
     def idle(self) -> bool:
+        """Whether every request has been answered or cancelled."""
         return not self._open
 
     def receive(self, frame: bytes) -> None:
@@ -90,6 +93,7 @@ class MultiplexedPeer:
             self.refuse(request.id if request else None, error)
 
     def refuse(self, id: RequestId | None, error: RpcError) -> None:
+        """Answer a message that cannot be received, such as one that is over a limit."""
         self._output.send(encode_error(id, error), more=True)
 
     def close(self) -> None:
