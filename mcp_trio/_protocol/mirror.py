@@ -119,7 +119,7 @@ def check_headers(
     if version != PROTOCOL_VERSION:
         raise unsupported_version(version)
     method, name = headers.get("mcp-method"), headers.get("mcp-name")
-    if method != request.method or not _is_literal(method):
+    if method != request.method or not (method in TARGET_PARAMETER or _is_literal(method)):
         raise _mismatch("Mcp-Method", method, request.method)
     if request.name is not None and not _agrees(name, request.name):
         raise _mismatch("Mcp-Name", name, request.name)
@@ -160,13 +160,13 @@ def _agrees(sent: str | None, value: object) -> bool:
     if sent is None or value is None:
         return sent is value
     text = sent if _is_literal(sent) else _unwrap(sent)
-    if text is None:
-        return False
+    if text is None or isinstance(value, str):
+        return text == value
     if isinstance(value, bool):
         return text == ("true" if value else "false")
     if isinstance(value, int | float):
         return bool(_NUMBER.fullmatch(text)) and Decimal(text) == Decimal(str(value))
-    return text == value
+    return False
 
 
 def _wrap(text: str) -> str:

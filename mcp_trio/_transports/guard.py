@@ -19,6 +19,7 @@ from .._protocol.principal import Principal
 from .._server.engine import Engine
 from .._server.seam import Peer
 from .endpoints import NetworkEndpoint
+from .http.url import authority, parse_address
 
 if TYPE_CHECKING:
     from .gate import Gate
@@ -74,7 +75,7 @@ def refusal(status: int, error: RpcError | str, *headers: tuple[str, str]) -> Re
 
 class Guard:
     def __init__(self, endpoint: NetworkEndpoint, url: str, engine: Engine) -> None:
-        bound = f"[{endpoint.host}]" if ":" in endpoint.host else endpoint.host
+        bound = authority(endpoint.host, None)
         self._hosts = {name.lower() for name in endpoint.allowed_hosts or (*_LOOPBACK_HOSTS, bound)}
         # DNS rebinding needs a name, so a server on every interface can admit any address.
         self._any_address = not endpoint.allowed_hosts and bound in ("0.0.0.0", "[::]")
@@ -139,8 +140,4 @@ class Guard:
 
 
 def _ip_address(text: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
-    try:
-        address = ipaddress.ip_address(text.strip().strip("[]"))
-    except ValueError:
-        return None
-    return getattr(address, "ipv4_mapped", None) or address
+    return parse_address(text.strip().strip("[]"))
