@@ -30,7 +30,8 @@ _PROGRAMS = {
     OURS: [sys.executable, "-m", "benchmarks.programs.ours"],
     PYTHON: [f"{_PEERS_BIN}/python", "-m", "benchmarks.programs.python_sdk"],
     FASTMCP: [f"{_PEERS_BIN}/python", "-m", "benchmarks.programs.fast_mcp"],
-    TYPESCRIPT: ["node", f"{HERE}/programs/typescript.mjs"],
+    # While it waits for its turn, Node would drop its compiled code and lose half its speed.
+    TYPESCRIPT: ["node", "--no-memory-reducer", f"{HERE}/programs/typescript.mjs"],
 }
 COMMAND_LINES = {OURS: f"{Path(sys.executable).parent}/mcp-trio", FASTMCP: f"{_PEERS_BIN}/fastmcp"}
 _GRACE_SECONDS = 5

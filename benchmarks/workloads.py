@@ -184,7 +184,7 @@ _HTTP, _BASIC = ["http"], ["http", "stdio"]
 
 # fmt: off
 CORE = [
-    _core("add", "add(a, b), 32 in flight", "add", add, node_warm_up_factor=50, on={
+    _core("add", "add(a, b), 32 in flight", "add", add, node_warm_up_factor=30, on={
         "http": _both(5),
         "stdio": [Target(20), Target(1, TYPESCRIPT)],
         "unix": [Target(0.85, OURS, "stdio")],

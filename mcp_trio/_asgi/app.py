@@ -23,7 +23,7 @@ from .._transports.credentials import RESOURCE_METADATA_PATH
 from .._transports.endpoints import Http
 from .._transports.guard import Guard, Head, Response, plain_response, refusal
 from .._transports.http.exchange import HttpService
-from .._transports.http.headers import decode_headers
+from .._transports.http.headers import decode_headers, take_length
 from .._transports.http.url import authority
 from .._transports.site import health
 from .crossing import Crossing, open_crossing
@@ -216,4 +216,4 @@ def _head(scope: Message, prefix: str) -> Head:
     if f"{path}/".startswith(f"{prefix}/"):  # ASGI servers differ on whether it has the prefix
         path = path.removeprefix(prefix)
     client = scope.get("client")
-    return Head(scope["method"], path, headers, client[0] if client else None)
+    return Head(scope["method"], path, headers, client[0] if client else None, take_length(headers))

@@ -41,6 +41,8 @@ class Head(Struct, gc=False):
     """Without the query."""
     headers: dict[str, str]
     address: str | None = None
+    length: float = 0
+    """Of the body, if declared. It is taken out of the headers, which requests may then share."""
 
 
 class Response(Struct, gc=False):

@@ -245,8 +245,7 @@ class Exchange:
         headers, limit = self.head.headers, self._service.engine.limits.max_message_bytes
         if self.head.method == "POST":
             _check_media_types(headers.get("content-type", ""), headers.get("accept", "*/*"))
-        length = headers.get("content-length", "")
-        if length.isdecimal() and float(length) > limit:
+        if self.head.length > limit:
             raise refusal(413, message_too_large(limit))
         self.peer, self.stage = peer, "reading"
 

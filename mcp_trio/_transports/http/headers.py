@@ -35,5 +35,11 @@ def decode_headers(headers: Iterable[tuple[bytes, bytes]]) -> dict[str, str]:
     return decoded
 
 
+def take_length(headers: dict[str, str]) -> float:
+    """Remove a request's Content-Length. It is a float, since it may have any number of digits."""
+    length = headers.pop("content-length", "")
+    return float(length) if length.isdecimal() else 0
+
+
 def encode_headers(headers: Iterable[tuple[str, str]]) -> list[tuple[bytes, bytes]]:
     return [(name.encode(), value.encode("latin-1")) for name, value in headers]

@@ -6,9 +6,9 @@ and every chunked body ends, and a body of known length does not go through it a
 """
 
 import re
-from typing import NamedTuple
 
 import httptools
+from msgspec import Struct
 
 from ..._protocol.errors import HEADER_MISMATCH, INVALID_REQUEST, RpcError, over_limit, quoted
 from ..guard import Head, refusal
@@ -52,14 +52,12 @@ class _ChunkEvents:
         self.complete = True
 
 
-class _Precedent(NamedTuple):
+class _Precedent(Struct, gc=False):
     """The last head that was parsed, and its bytes on either side of the body's length."""
 
     before_length: bytes
     after_length: bytes
-    method: str
-    path: str
-    headers: dict[str, str]
+    head: Head
 
 
 class RequestParser:
@@ -77,6 +75,7 @@ class RequestParser:
         self.unread_bytes = 0
         self.in_body = False
         self.version = "1.1"
+        self.keep_alive = True
 
     @property
     def in_head(self) -> bool:
@@ -110,11 +109,14 @@ class RequestParser:
             _parse(parser, piece, events.raw)
         self._head, self._precedent, self.version = None, None, parser.get_http_version()
         target = events.target.decode("latin-1").partition("?")[0]
-        head = Head(parser.get_method().decode(), target, events.headers, self._address)
+        headers = events.headers
+        self._expect_body(headers)
+        self.keep_alive = (
+            self.version == "1.1" and "close" not in headers.get("connection", "").lower()
+        )
+        head = Head(parser.get_method().decode(), target, headers, self._address, self._body_left)
         if length := _LENGTH_HEADER.search(raw := bytes(events.raw)):
-            before, after = raw[: length.start(1)], raw[length.end(1) :]
-            self._precedent = _Precedent(before, after, head.method, target, dict(head.headers))
-        self._expect_body(head.headers)
+            self._precedent = _Precedent(raw[: length.start(1)], raw[length.end(1) :], head)
         return head
 
     def read_body(self) -> bytes:
@@ -139,7 +141,7 @@ class RequestParser:
 
     def _read_repeated_head(self, precedent: _Precedent) -> Head | None:
         """A client's heads often differ only in their length, and the same bytes parse the same."""
-        before, after, method, path, headers = precedent
+        before, after, head = precedent.before_length, precedent.after_length, precedent.head
         data, start = self._data, len(self._data) - self.unread_bytes
         if not (data.startswith(before, start) and (length := _DIGITS(data, start + len(before)))):
             return None
@@ -147,10 +149,9 @@ class RequestParser:
         if not data.startswith(after, length.end()) or end - start > self._max_head_bytes:
             return None
         self.unread_bytes = len(data) - end
-        self._body_left = int(length[0])
-        self.in_body = self._body_left > 0
-        headers = {**headers, "content-length": length[0].decode()}
-        return Head(method, path, headers, self._address)
+        size = self._body_left = int(length[0])
+        self.in_body = size > 0
+        return Head(head.method, head.path, head.headers, head.address, size)
 
     def _expect_body(self, headers: dict[str, str]) -> None:
         if self.version not in ("1.1", "1.0"):
@@ -158,7 +159,7 @@ class RequestParser:
         coding = headers.get("transfer-encoding")
         if coding is None:
             # httptools has checked that it is one number, but not how many zeros lead it.
-            self._body_left = int(headers.get("content-length", "").lstrip("0") or 0)
+            self._body_left = int(headers.pop("content-length", "").lstrip("0") or 0)
         elif coding.lower() != "chunked" or "content-length" in headers or self.version == "1.0":
             raise refusal(400, "Transfer-Encoding must be chunked alone, with no Content-Length")
         else:

@@ -127,9 +127,7 @@ class Http1Server:
                 self._alarm.set(self._limits.head_timeout)
             return
         self._head_is_timed = False
-        self._keep_open = self._parser.version == "1.1" and (
-            "close" not in head.headers.get("connection", "").lower()
-        )
+        self._keep_open = self._parser.keep_alive
         if self._site.websockets and (service := self._site.websocket_for(head)):
             if self._parser.version != "1.1":
                 raise refusal(400, "A WebSocket needs HTTP/1.1")

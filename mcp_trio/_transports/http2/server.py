@@ -17,7 +17,7 @@ from ..._protocol.budget import SMALL_MESSAGE_BYTES
 from ..._protocol.errors import INVALID_REQUEST, over_limit
 from ..connection import LAST_CALL_SECONDS, Connection
 from ..guard import Head, Response, refusal
-from ..http.headers import decode_headers
+from ..http.headers import decode_headers, take_length
 from .channel import Channel
 from .requests import HttpStream, RequestStream
 from .stream import Headers
@@ -79,7 +79,9 @@ class ServerChannel(Channel):
         fields.pop(":scheme", None)
         if ":authority" in fields:
             fields["host"] = fields.pop(":authority")
-        head = Head(method, target.partition("?")[0], fields, self.connection.address)
+        head = Head(
+            method, target.partition("?")[0], fields, self.connection.address, take_length(fields)
+        )
         if self._is_full() or (self._site.engine.draining and self._is_too_late(head)):
             self.reset(stream_id, ErrorCodes.REFUSED_STREAM)
             return
