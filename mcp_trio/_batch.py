@@ -4,20 +4,20 @@ The code for a whole request outgrows the processor's caches and branch predicto
 call clears them. The code for one step fits, which saves a busy server a quarter of its time.
 """
 
+import logging
 from collections.abc import Callable, Collection
 from contextvars import copy_context
 from functools import partial
 
 import trio
 
+logger = logging.getLogger("mcp_trio.server")
+
 Job = Callable[[], None]
 
 
 class Batch:
-    """Jobs that run together, in the order they were added. None may fail.
-
-    One job's next step is another job, which so comes after this step of all the others.
-    """
+    """Jobs that run together, in the order they were added."""
 
     def __init__(self) -> None:
         self._jobs: dict[Job, None] = {}
@@ -33,13 +33,23 @@ class Batch:
             self._has_task = True
         self._jobs[job] = None
 
+    def then(self, job: Job) -> None:
+        """Take a next step: after the other jobs if the caller is one of them, or else now."""
+        if self.running:
+            self._jobs[job] = None
+        else:
+            job()
+
     def run(self, jobs: Collection[Job]) -> None:
         """Run some jobs now, and then those that they add."""
         self.running = True
         try:
             while jobs:
                 for job in jobs:
-                    job()
+                    try:
+                        job()
+                    except Exception:  # the other jobs are for other peers
+                        logger.exception("A step of a request failed")
                 jobs, self._jobs = self._jobs, {}
         finally:
             self.running = False

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import trio
 
@@ -18,6 +19,7 @@ _MAX_MEMORY = 2**30
 _MAX_COMPILED_SCHEMAS = 128
 # For the kernel to carry out a kill.
 _KILL_SECONDS = 2
+_APART: dict[str, Any] = {"start_new_session": True}  # Ctrl-C is its parent's to act on
 
 # It reads a schema and a value, a line each, and writes its verdict or else why it has none.
 # It imports none of this package, which would take several times as long as all the rest.
@@ -110,7 +112,7 @@ async def _start_child() -> trio.Process:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
-            start_new_session=True,  # Ctrl-C is its parent's to act on
+            **_APART,
         )
     except OSError as error:
         raise ValueError(f"the check did not start: {error}") from None

@@ -102,6 +102,7 @@ class Round:
             reply.finish(None)
 
     def finish(self, outcome: Answer | RpcError, *, with_others: bool = False) -> None:
+        """Encode the reply, and send it: now, or `with_others` that are ready in this turn."""
         if self.reply is None:
             return
         id, core, error = self.request.id, self.engine.core, None
@@ -228,4 +229,5 @@ class Call:
         elif outcome is None:
             self.round.abort()
         else:
-            self.round.finish(outcome, with_others=len(self.round.engine.rounds) > 1)
+            core = self.core  # a line of the access log is written with its own call's variables
+            self.round.finish(outcome, with_others=core.running_calls > 0 and not core.access_log)

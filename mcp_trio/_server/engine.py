@@ -37,10 +37,7 @@ class Engine:
     def start(self, request: Request, peer: Peer, reply: Reply) -> Round:
         """Run a request in a task of its own, and return its `Handle`. It never raises or waits."""
         round = Round(self, request, peer, reply)
-        if self.batch.running:
-            self.batch.add(round.begin, self.lifetime.nursery)
-        else:
-            round.begin()
+        self.batch.then(round.begin)
         return round
 
     def header_parameters(self, request: Request) -> Sequence[HeaderParameter]:

@@ -42,7 +42,7 @@ class Head(Struct, gc=False):
     headers: dict[str, str]
     address: str | None = None
     length: float = 0
-    """Of the body, if declared. It is taken out of the headers, which requests may then share."""
+    """Of the body, if it was declared. Content-Length is not among the headers."""
 
 
 class Response(Struct, gc=False):

@@ -8,6 +8,7 @@ import select
 import sys
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
+from typing import Any
 
 import trio
 
@@ -19,6 +20,7 @@ Deliver = Callable[[bytes], object]
 
 # What is read in one turn is in memory all at once, and holds up every other task.
 _SOCKETS_PER_TURN = 64
+_READABLE = 1  # EPOLLIN
 
 
 class _Reader:
@@ -56,7 +58,8 @@ class _Reader:
 
 
 class Poller:
-    def __init__(self, sockets: "select.epoll") -> None:
+    def __init__(self, sockets: Any) -> None:
+        """`sockets` is a `select.epoll`, a name that only Linux has."""
         self._sockets = sockets
         self._readers: dict[int, _Reader] = {}
 
@@ -65,7 +68,7 @@ class Poller:
         if stream.ended:
             return
         descriptor = stream.fileno()
-        self._sockets.register(descriptor, select.EPOLLIN)
+        self._sockets.register(descriptor, _READABLE)
         reader = self._readers[descriptor] = _Reader(stream, deliver)
         try:
             await reader.ended.wait()

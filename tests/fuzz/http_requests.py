@@ -34,6 +34,7 @@ class Seen(NamedTuple):
     path: str
     version: str
     headers: dict
+    length: int
     body: bytes
     end: int
 
@@ -111,7 +112,7 @@ def read(pieces, limit=2**16, afresh=False):
                 body += parser.read_body()
                 if parser.in_body:
                     break
-                facts = head.method, head.path, parser.version, dict(head.headers)
+                facts = head.method, head.path, parser.version, dict(head.headers), head.length
                 requests.append(Seen(*facts, body, fed - parser.unread_bytes))
                 head.headers.clear()  # what a call does to its head must not reach the next
                 head, body = None, b""
@@ -143,5 +144,6 @@ def read_with_h11(stream):
         headers = {name: ", ".join(values) for name, values in fields.items()}
         line = head.method.decode(), head.target.decode().partition("?")[0]
         body, end = b"".join(chunk.data for chunk in chunks), len(stream) - len(rest)
-        requests.append(Seen(*line, head.http_version.decode(), headers, body, end))
+        length = int(headers.pop("content-length", 0))
+        requests.append(Seen(*line, head.http_version.decode(), headers, length, body, end))
     return requests

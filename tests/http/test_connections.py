@@ -1,6 +1,9 @@
 """An HTTP/1.1 connection through time: streams, pipelining, deadlines, limits and shutdown."""
 
 import json
+import sys
+from contextlib import AsyncExitStack
+from types import SimpleNamespace
 
 import pytest
 import trio
@@ -11,6 +14,15 @@ from tests.http.raw import call, dial, once, post, served
 from tests.serving import eventually
 
 LISTEN = request("subscriptions/listen", {"notifications": {"resourceSubscriptions": ["n://a"]}})
+
+
+@pytest.fixture(autouse=True, params=["linux", "darwin"])
+def platform(request, monkeypatch):
+    """On Linux one task reads for all connections, and elsewhere each reads for itself."""
+    if request.param != sys.platform:
+        if request.param == "linux":
+            pytest.skip("Only Linux has epoll")
+        monkeypatch.setattr("mcp_trio._transports.poller.sys", SimpleNamespace(platform="darwin"))
 
 
 def chunked(body, size, trailer=b""):
@@ -50,6 +62,33 @@ async def test_pipelined_requests_are_answered_in_order():
     async with served() as running, dial(running) as wire, trio.open_nursery() as nursery:
         nursery.start_soon(wire.send, slow + post(call(text="2")) + chunked(body, 7) + many)
         assert "".join([text_in(await wire.reply()) for _ in range(1003)]) == "123" + "4" * 1000
+
+
+async def test_requests_that_come_together_each_get_their_own_reply():
+    async with served() as running, AsyncExitStack() as stack:
+        wires = [await stack.enter_async_context(dial(running)) for _ in range(150)]
+        for turn in range(3):
+            async with trio.open_nursery() as nursery:
+                for number, wire in enumerate(wires):
+                    data = post(call(text=f"{turn} {number}")) if number % 7 else post(body=b"{")
+                    nursery.start_soon(wire.send, data)
+            for number, wire in enumerate(wires):
+                reply = await wire.reply()
+                assert text_in(reply) == f"{turn} {number}" if number % 7 else reply.status == 400
+
+
+async def test_a_failure_while_reading_ends_only_its_own_connection(monkeypatch, caplog):
+    def check_or_fail(guard, head):
+        assert "x-fail" not in head.headers
+
+    monkeypatch.setattr("mcp_trio._transports.guard.Guard.check_origin_and_host", check_or_fail)
+    async with served() as running, dial(running) as sound, dial(running) as failing:
+        for wire in sound, failing:
+            await wire.exchange(post())
+        await failing.send(post(x_fail="1"))
+        assert await failing.is_closed()
+        assert text_in(await sound.exchange(post(call(text="on")))) == "on"
+    assert "A connection failed" in caplog.text
 
 
 async def test_a_request_may_arrive_a_byte_at_a_time():

@@ -19,7 +19,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from typing_extensions import TypeAliasType
 
-from mcp_trio import Server, connect
+from mcp_trio import RpcError, Server, connect
 from mcp_trio.testing import Harness, request
 from tests.schemas.models import (
     Box,
@@ -205,6 +205,59 @@ async def test_a_class_can_refuse_its_fields():
     assert (await received(Span, {"start": 1, "length": 2})).end == 3
     text = await refusal(taking(list[Span]), {"x": [{"start": 1, "length": -1}]})
     assert "`x[0]`: length is negative" in text
+
+
+built = []
+
+
+@dataclass
+class Shelf:
+    boxes: "list[Box]"
+
+
+@dataclass
+class Label:
+    text: str
+
+    def __post_init__(self):
+        built.append(self.text)
+        if self.text == "bad":
+            raise ValueError("the label is bad")
+        if self.text == "stop":
+            next(iter(()))
+
+
+@dataclass
+class Box:
+    label: Label
+    shelves: list[Shelf]
+
+
+def box(text, *boxes):
+    return {"label": {"text": text}, "shelves": [{"boxes": list(boxes)}]}
+
+
+async def test_lists_of_nested_records_keep_their_order_and_name_a_fault():
+    inner = [Box(Label("c"), [Shelf([])])]
+    expected = [Box(Label("a"), [Shelf([])]), Box(Label("b"), [Shelf(inner)])]
+    assert await received(list[Box], [box("a"), box("b", box("c"))]) == expected
+    text = await refusal(taking(list[Box]), {"x": [box("a"), box("b", box("c"), box("bad"))]})
+    assert "`x[1].shelves[0].boxes[1].label`: the label is bad" in text
+
+
+async def test_a_deep_fault_in_records_does_not_multiply_the_work():
+    deep = box("bad")
+    for _ in range(12):
+        deep = box("a", deep)
+    built.clear()
+    assert "the label is bad" in await refusal(taking(list[Box]), {"x": [deep]})
+    assert built.count("bad") <= 3
+
+
+async def test_a_record_that_raises_stop_iteration_does_not_shorten_its_list(caplog):
+    with pytest.raises(RpcError, match="failed unexpectedly"):
+        await called(taking(list[Label]), {"x": [{"text": "a"}, {"text": "stop"}]})
+    assert "StopIteration" in caplog.text
 
 
 async def test_pydantic_fields_give_defaults_and_aliases():

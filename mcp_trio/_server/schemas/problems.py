@@ -29,8 +29,8 @@ class Mismatch(Exception):
         found = _MSGSPEC_PLACE.fullmatch(str(error))
         return cls((found[2], found[1]) if found else ("", str(error)))
 
-    def inside(self, key: str | int) -> "Mismatch":
-        self._path.insert(0, key)
+    def inside(self, key: str | int, depth: int = 0) -> "Mismatch":
+        self._path.insert(depth, key)
         return self
 
     @property

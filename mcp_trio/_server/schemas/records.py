@@ -17,7 +17,7 @@ from msgspec.structs import asdict, astuple
 
 from .metadata import as_field_info
 from .problems import Mismatch
-from .shape import Finish, InBulk, Shape, struct_layout
+from .shape import Finish, Shape, struct_layout
 
 
 class Field(NamedTuple):
@@ -158,20 +158,39 @@ def finish_record(
 
 def finish_records(
     build: Callable[..., Any], fields: Sequence[Field], shapes: Sequence[Shape]
-) -> InBulk | None:
-    """Build a list of the usual records a column at a time, with no loop in Python."""
+) -> Finish | None:
+    """Build a list of the usual records from its columns, with no loop in Python."""
     names = [field.name for field in fields]
     if not names or _parameters(build) != names or not all(field.required for field in fields):
         return None
-    columns = list(map(_column, _slot_names(fields), shapes))
-    return lambda structs: map(build, *[column(structs) for column in columns])
+    columns = list(map(_column, _slot_names(fields), fields, shapes))
+
+    def finish_list(structs: list[Any]) -> list[Any]:
+        values = [column(structs) for column in columns]
+        done: list[Any] = []
+        try:
+            done += map(build, *values)
+        except (TypeError, ValueError) as error:
+            raise Mismatch.from_error(error).inside(len(done)) from None
+        if len(done) < len(structs):  # `map` takes that for its own end
+            raise RuntimeError(f"{build.__qualname__} raised StopIteration")
+        return done
+
+    return finish_list
 
 
-def _column(slot: str, shape: Shape) -> InBulk:
-    values = partial(map, attrgetter(slot))
-    if finish_all := shape.in_bulk or (shape.finish and partial(map, shape.finish)):
-        return lambda structs: finish_all(list(values(structs)))
-    return values
+def _column(slot: str, field: Field, shape: Shape) -> Finish:
+    values, finish_list = partial(map, attrgetter(slot)), shape.list_finisher()
+    if finish_list is None:
+        return values
+
+    def finish_column(structs: list[Any]) -> Any:
+        try:
+            return finish_list(list(values(structs)))
+        except Mismatch as error:
+            raise error.inside(field.key, depth=1) from None  # below the item's index
+
+    return finish_column
 
 
 def _parameters(build: Callable[..., Any]) -> list[str]:

@@ -5,6 +5,7 @@ asked for, `Shape.finish` makes it so, or raises `Mismatch`.
 """
 
 from collections.abc import Callable, Iterable, Sequence
+from itertools import repeat
 from typing import Any, NamedTuple, Union
 
 import msgspec
@@ -13,15 +14,17 @@ from ...types import JsonObject
 from .problems import Mismatch
 
 Finish = Callable[[Any], Any]
-InBulk = Callable[[Sequence[Any]], Iterable[Any]]
 
 
 class Shape(NamedTuple):
     wire: Any
     schema: JsonObject
     finish: Finish | None = None
-    in_bulk: InBulk | None = None
-    """A faster `finish` for all the items of a list, which cannot say where it failed."""
+    finish_list: Finish | None = None
+    """Finishes a list of such values, faster than `finish` does one after another."""
+
+    def list_finisher(self) -> Finish | None:
+        return self.finish_list or (self.finish and finish_items(list, repeat(self.finish)))
 
     def reader(self) -> Callable[[bytes | msgspec.Raw], Any]:
         """A function from JSON to the finished value, which raises `Mismatch`."""
@@ -37,20 +40,13 @@ class Shape(NamedTuple):
         return read
 
 
-def finish_items(
-    build: Finish, finishes: Iterable[Finish | None], in_bulk: InBulk | None = None
-) -> Finish:
+def finish_items(build: Finish, finishes: Iterable[Finish | None]) -> Finish:
     """Finish each item of an array with the next of `finishes`, which may be endless."""
 
     def finish(items: Sequence[Any]) -> Any:
         done: list[Any] = []
-        if in_bulk:
-            try:
-                done += in_bulk(items)
-            except (Mismatch, TypeError, ValueError):
-                pass  # the next item is at fault, and the loop finds where in it
         try:
-            for item, finish_item in zip(items[len(done) :], finishes, strict=False):
+            for item, finish_item in zip(items, finishes, strict=False):
                 done.append(finish_item(item) if finish_item else item)
         except Mismatch as error:
             raise error.inside(len(done)) from None

@@ -191,7 +191,8 @@ class Translator:
         if self._output:
             kind = list
         if item.finish:
-            finish = finish_items(kind, itertools.repeat(item.finish), item.in_bulk)
+            one_by_one = finish_items(kind, itertools.repeat(item.finish))
+            finish = (kind is list and item.finish_list) or one_by_one
             return Shape(types.GenericAlias(list, item.wire), schema, finish)
         return Shape(kind[item.wire, ...] if kind is tuple else kind[item.wire], schema)
 

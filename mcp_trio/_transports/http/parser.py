@@ -9,6 +9,7 @@ import re
 
 import httptools
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ..._protocol.errors import HEADER_MISMATCH, INVALID_REQUEST, RpcError, over_limit, quoted
 from ..guard import Head, refusal
@@ -116,7 +117,8 @@ class RequestParser:
         )
         head = Head(parser.get_method().decode(), target, headers, self._address, self._body_left)
         if length := _LENGTH_HEADER.search(raw := bytes(events.raw)):
-            self._precedent = _Precedent(raw[: length.start(1)], raw[length.end(1) :], head)
+            before, after = raw[: length.start(1)], raw[length.end(1) :]
+            self._precedent = _Precedent(before, after, replace(head, headers=headers.copy()))
         return head
 
     def read_body(self) -> bytes:
@@ -151,7 +153,7 @@ class RequestParser:
         self.unread_bytes = len(data) - end
         size = self._body_left = int(length[0])
         self.in_body = size > 0
-        return Head(head.method, head.path, head.headers, head.address, size)
+        return Head(head.method, head.path, head.headers.copy(), head.address, size)
 
     def _expect_body(self, headers: dict[str, str]) -> None:
         if self.version not in ("1.1", "1.0"):

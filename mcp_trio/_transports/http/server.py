@@ -1,13 +1,13 @@
 """HTTP/1.1 on the server.
 
-The connection's task starts a call and goes straight back to reading, so it sees a disconnect at no
-extra cost. The call's task writes the reply. Pipelined requests wait in the parser for their turn.
+Reading goes on while a call runs, so a disconnect is seen at no extra cost. Pipelined requests wait
+in the parser for their turn. The connection's task wakes only for what may have to wait.
 """
 
 from __future__ import annotations
 
 import time
-from functools import lru_cache
+from functools import lru_cache, partial
 from http import HTTPStatus
 from typing import TYPE_CHECKING
 from wsgiref.handlers import format_date_time
@@ -145,8 +145,8 @@ class Http1Server:
         if not self._parser.in_body:
             self._connection.mark_busy()
             self._alarm.set(self._limits.keepalive_interval)
-            exchange.dispatch(piece)
-            return True
+            self._batch.then(partial(exchange.dispatch, piece))
+            return exchange.stage != "reading"
         if not self._body_is_timed:
             self._body_is_timed = True
             self._alarm.set(self._limits.idle_timeout)
