@@ -178,7 +178,7 @@ def _publish(file: Path) -> None:
     before, _, rest = _PAGE.read_text("utf-8").partition(begin)
     if end not in rest:
         raise Failure(f"{_PAGE} has no section between {begin.strip()} and {end.strip()}.")
-    section = report.markdown(run)
+    section = report.markdown(run, with_details=run.suite == "core")
     if run.suite == "core":
         _PAGE.with_suffix(".svg").write_text(chart.draw(run), "utf-8")
         section = f"![mcp_trio beside other MCP libraries](performance.svg)\n\n{section}"

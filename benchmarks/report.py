@@ -125,7 +125,7 @@ def _table(headings: list[str], rows: list[list[str]]) -> str:
     return "\n".join(f"| {' | '.join(cells)} |" for cells in lines).replace("*", "\\*")
 
 
-def markdown(run: Run) -> str:
+def markdown(run: Run, *, with_details: bool) -> str:
     subjects = _subjects(run)
     summary, details = [], []
     for result in run.results:
@@ -137,13 +137,16 @@ def markdown(run: Run) -> str:
         summary.append([*name, *figures, "<br>".join(verdicts)])
         details += [[*name, *cells] for cells in _detail_rows(result)]
     versions = ", ".join(f"{name} {version}" for name, version in run.versions.items())
+    folded = (
+        "<details><summary>Latency, CPU and memory</summary>",
+        _table(["Workload", "Transport", "Subject", *_DETAILS.values()], details),
+        "</details>",
+    )
     return "\n\n".join(
         [
             f"`{run.command}`, on {run.date}. {conditions(run)}\nVersions: {versions}.",
             _table(["Workload", "Transport", *subjects, "Targets"], summary),
             *(f"\\{note}" for note in _notes(run)),
-            "<details><summary>Latency, CPU and memory</summary>",
-            _table(["Workload", "Transport", "Subject", *_DETAILS.values()], details),
-            "</details>",
+            *(folded if with_details else ()),
         ]
     )

@@ -20,7 +20,9 @@ STREAM_ERRORS = (trio.BrokenResourceError, trio.ClosedResourceError)
 
 # A buffer of the larger size is mapped afresh by malloc, which only large messages repay.
 _SMALL_READ, _LARGE_READ = 64 * KIB, 256 * KIB
-_USUAL_PIPE, _WIDE_PIPE = 64 * KIB, 1024 * KIB
+# What a pipe or a Unix socket is made to hold, so that a large message needs few turns.
+_WIDE_BUFFER = 1024 * KIB
+_USUAL_PIPE = 64 * KIB
 
 
 class EagerStream(trio.abc.HalfCloseableStream):
@@ -101,6 +103,8 @@ class SocketStream(EagerStream):
         connected.setblocking(False)
         if connected.family in (socket.AF_INET, socket.AF_INET6):
             connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+        else:  # only TCP's buffer grows by itself
+            connected.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _WIDE_BUFFER)
 
     def _read(self, size: int) -> bytes:
         return self.socket.recv(size)
@@ -141,14 +145,14 @@ class PipeStream(EagerStream):
         return os.write(self._writable, data)
 
     def _widen(self) -> None:
-        """Take fewer turns with the reader. It is not done sooner: a user's pipes have a quota."""
+        """It is not done sooner, because a user's pipes share a quota."""
         self._capacity = sys.maxsize
         if sys.platform == "linux":
             import fcntl
 
             with suppress(OSError):  # it is a socket, or the quota is spent
-                if fcntl.fcntl(self._writable, fcntl.F_GETPIPE_SZ) < _WIDE_PIPE:
-                    fcntl.fcntl(self._writable, fcntl.F_SETPIPE_SZ, _WIDE_PIPE)
+                if fcntl.fcntl(self._writable, fcntl.F_GETPIPE_SZ) < _WIDE_BUFFER:
+                    fcntl.fcntl(self._writable, fcntl.F_SETPIPE_SZ, _WIDE_BUFFER)
 
     async def send_eof(self) -> None:
         self._writable = _close_descriptor(self._writable)

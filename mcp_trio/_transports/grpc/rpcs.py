@@ -18,7 +18,7 @@ except ImportError as error:
 
 # Converting takes up to 2 µs a byte, so a larger message is converted in a thread while other calls
 # go on. Each server and client uses one thread at a time: more would only take the GIL from them.
-MAX_INLINE_BYTES = 8 * KIB
+MAX_INLINE_BYTES = 32 * KIB
 
 
 @dataclass(frozen=True, slots=True)
