@@ -26,6 +26,9 @@ class Batch:
         self.running = False
         """Whether the caller is one of its jobs."""
 
+    def __len__(self) -> int:
+        return len(self._jobs)
+
     def add(self, job: Job, nursery: trio.Nursery) -> None:
         """Run a job with those that are running, or once the ready tasks have had their turn."""
         if not (self.running or self._has_task):

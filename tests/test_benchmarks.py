@@ -89,6 +89,8 @@ def test_reports_show_a_peer_that_wins():
     run = Run(
         suite="wide", command="", date="", machine="<a>", versions={}, results=results, **pace
     )
-    assert "| 1,230/s | 2,470/s | 0.5x python-sdk (target 2x): MISSED |" in report.markdown(run)
+    assert "| 1,230/s | 2,470/s | 0.5x python-sdk (target 2x): MISSED |" in report.markdown(
+        run, with_details=True
+    )
     _, ours, theirs = ElementTree.fromstring(chart.draw(run)).findall(".//{*}rect")
     assert int(theirs.get("width")) == 2 * int(ours.get("width"))

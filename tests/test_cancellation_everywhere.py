@@ -29,3 +29,9 @@ def test_every_checkpoint_of_a_delicate_case(transport, operation, disturbance):
     steps = Trial(transport, False, operation, disturbance).run().steps
     for step in range(1, min(steps, 70) + 1):
         Trial(transport, False, operation, disturbance, step).run()
+
+
+def test_a_cancelled_server_does_not_call_its_task_unknown():
+    """It takes one order of the tasks in a turn, which Trio chooses at random."""
+    for step in [*range(13, 23)] * 60:
+        Trial("memory", False, "task", "cancel_client", step).run()

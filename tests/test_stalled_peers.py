@@ -1,5 +1,6 @@
 """Peers that stall cannot keep the byte budget, or lose a reply that they are still reading."""
 
+import json
 from urllib.parse import urlsplit
 
 import pytest
@@ -9,6 +10,7 @@ import trio.testing
 from mcp_trio import Limits, RpcError, Server, connect
 from mcp_trio._protocol import budget
 from mcp_trio._transports import listener
+from mcp_trio.testing import request
 from tests.http.raw import call, dial, post
 from tests.serving import eventually, serving, text_of
 from tests.soak.wire import calls, crowd, framed
@@ -114,3 +116,20 @@ async def test_a_socket_that_fails_just_after_accept_is_closed(monkeypatch):
     monkeypatch.setattr(listener, "SocketStream", refuse)
     async with serving(make_server()) as running, dial(running) as wire:
         assert await wire.is_closed()
+
+
+async def test_a_flood_of_replies_is_counted_while_it_is_made():
+    server, counted = Server("flood"), []
+
+    @server.tool
+    async def reply() -> str:
+        counted.append(running.statistics().buffered_bytes)
+        return "x" * 60_000
+
+    ours, theirs = trio.testing.lockstep_stream_pair()
+    async with serving(server, theirs) as running:
+        lines = (json.dumps(request("tools/call", {"name": "reply"}, id=n)) for n in range(300))
+        await ours.send_all("".join(f"{line}\n" for line in lines).encode())
+        await eventually(lambda: len(counted) == 300)
+        await ours.aclose()
+    assert max(counted) > 150 * 60_000

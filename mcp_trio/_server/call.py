@@ -31,6 +31,9 @@ if TYPE_CHECKING:
 
 access_logger = logging.getLogger("mcp_trio.access")
 
+# Only a transport counts a reply against the budget, so few may wait for it, and only small ones.
+_MAX_WAITING_REPLIES = 128
+
 
 class Encoded(NamedTuple):
     """A result that is already JSON, and the type that would decode it."""
@@ -117,11 +120,9 @@ class Round:
             frame = encode_error(id, error)
             if self.call:  # it meant to live on, but its client cannot know how to come back
                 self.call.scope.cancel()
-        # A large frame goes at once, since only its transport counts it against the budget.
-        if with_others and len(frame) <= SMALL_MESSAGE_BYTES:
-            self.engine.batch.add(
-                partial(self._deliver, frame, error), self.engine.lifetime.nursery
-            )
+        batch = self.engine.batch
+        if with_others and len(frame) <= SMALL_MESSAGE_BYTES and len(batch) < _MAX_WAITING_REPLIES:
+            batch.add(partial(self._deliver, frame, error), self.engine.lifetime.nursery)
         else:
             self._deliver(frame, error)
 

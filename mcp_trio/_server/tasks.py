@@ -191,6 +191,7 @@ class Tasks:
         require_capabilities(TASKS, round.meta.capabilities)
         if request.name and not self._core.backend.is_local(request.name):
             return await self._core.backend.relay(request.name, call, _unknown(request.name))
+        await trio.lowlevel.checkpoint_if_cancelled()  # a cancelled server is forgetting its tasks
         return self.answer(request, round.peer)
 
     def answer(self, request: Request, peer: Peer) -> Result:

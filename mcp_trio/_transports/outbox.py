@@ -55,7 +55,7 @@ class Outbox:
         self._taken_bytes = 0
         self._pinned_bytes = 0
         self._queue: deque[bytes | memoryview] = deque()
-        self._batch = batch or Batch()
+        self._batch = Batch() if batch is None else batch
         self._writer: trio.CancelScope | None = None
         self._progress: trio.lowlevel.ParkingLot | None = None
         self.unsent_bytes = 0

@@ -295,13 +295,13 @@ async def test_other_calls_go_on_while_a_large_typed_message_is_converted(step, 
     convert, began, go_on = getattr(Rpc, step), threading.Event(), threading.Event()
 
     def slowly(rpc, message):
-        if len(str(message)) > 10_000:
+        if len(str(message)) > 40_000:
             began.set()
             assert go_on.wait(5)
         return convert(rpc, message)
 
     async def echo():
-        assert await text_of(client, "echo", {"text": "x" * 10_000}) == "x" * 10_000
+        assert await text_of(client, "echo", {"text": "x" * 40_000}) == "x" * 40_000
 
     monkeypatch.setattr(Rpc, step, slowly)
     app = App()
@@ -319,16 +319,16 @@ async def test_a_typed_call_that_is_cancelled_while_it_is_converted_never_runs(m
 
     def slowly(rpc, message):
         began.set()
-        assert len(message) < 10_000 or go_on.wait(5)
+        assert len(message) < 40_000 or go_on.wait(5)
         return convert(rpc, message)
 
     monkeypatch.setattr(Rpc, "decode_params", slowly)
     app = App()
     async with app.serving(TYPED) as url, connect(url) as client:
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(partial(client.call_tool, "wait", meta={"padding": "x" * 10_000}))
+            nursery.start_soon(partial(client.call_tool, "wait", meta={"padding": "x" * 40_000}))
             await eventually(began.is_set)
-            assert app.running.statistics().buffered_bytes > 10_000
+            assert app.running.statistics().buffered_bytes > 40_000
             nursery.cancel_scope.cancel()
         await client.list_tools()  # by now the server has read the cancellation
         go_on.set()
