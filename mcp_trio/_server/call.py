@@ -70,8 +70,8 @@ class Round:
             if not lifetime.open:
                 raise RpcError(INTERNAL_ERROR, "The server has stopped")
             call = Call(self)
-        except RpcError as refusal:
-            self.finish(refusal)
+        except Exception as failure:
+            self.finish(as_rpc_error(failure, self.request))
         else:
             lifetime.nursery.start_soon(call.run, name="mcp_trio call")
 

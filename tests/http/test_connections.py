@@ -91,6 +91,18 @@ async def test_a_failure_while_reading_ends_only_its_own_connection(monkeypatch,
     assert "A connection failed" in caplog.text
 
 
+@pytest.mark.parametrize(
+    "step", ["_transports.http.exchange.check_headers", "_server.call.read_meta"]
+)
+async def test_a_failure_in_a_later_step_is_answered(step, monkeypatch, caplog):
+    async with served() as running, dial(running) as wire:
+        await wire.exchange(post())
+        monkeypatch.setattr(f"mcp_trio.{step}", lambda *_: 1 / 0)
+        with trio.fail_after(3):
+            assert (await wire.exchange(post())).json["error"]["code"] == -32603
+    assert "ZeroDivisionError" in caplog.text
+
+
 async def test_a_request_may_arrive_a_byte_at_a_time():
     data = chunked(json.dumps(call(text="slow")).encode(), 50, b"mcp-name: other\r\n")
     async with served() as running, dial(running) as wire:

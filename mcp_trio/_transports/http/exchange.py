@@ -17,6 +17,7 @@ from ..._protocol.lines import message_too_large
 from ..._protocol.mirror import check_headers
 from ..._server.engine import Engine
 from ..._server.seam import Handle, Peer
+from ..connection import logger
 from ..endpoints import Http
 from ..guard import JSON_TYPE, Guard, Head, Headers, Refusal, Response, refusal
 from ..legacy.detection import handshake_refusal, is_handshake_era
@@ -181,6 +182,9 @@ class Exchange:
         except RpcError as error:
             id = error.id if isinstance(error, BadMessage) else request.id if request else None
             self.finish(encode_error(id, error), error)
+        except Exception:  # as a step of a batch, it has no caller to end the request
+            logger.exception("A request failed")
+            self.respond(refusal(500, RpcError(errors.INTERNAL_ERROR, "Internal error")).response)
 
     def keep_alive(self) -> None:
         """Show proxies that a quiet call is alive, which makes its reply a stream."""
