@@ -4,6 +4,7 @@ It has no task of its own. Calls run in that lifetime, which the ASGI lifespan o
 application holds open.
 """
 
+import contextvars
 import copy
 import traceback
 from collections.abc import AsyncIterator, Sequence
@@ -70,6 +71,7 @@ class AsgiApp:
             health_path=health_path,
         )
         self._run: _Run | None = None
+        self._why_not_running = _NEEDS_LIFESPAN
 
     async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
@@ -109,17 +111,20 @@ class AsgiApp:
         return self._current_run().statistics()
 
     def _current_run(self) -> "_Run":
-        if self._run is None or not self._run.engine.lifetime.open:
+        run = self._run  # read once, as Trio's thread may clear it
+        if run is None or not run.engine.lifetime.open:
             lifetime = self._core.lifetime  # on Trio, `server.running()` will do
             if not (lifetime and lifetime.open and trio.lowlevel.in_trio_task()):
-                raise RuntimeError(_NEEDS_LIFESPAN)
-            self._run = _Run(self._endpoint, lifetime, Crossing())
-        return self._run
+                raise RuntimeError(self._why_not_running)
+            # The engine keeps the context it is made in, and this one is a single request's.
+            run = self._run = contextvars.Context().run(_Run, self._endpoint, lifetime, Crossing())
+        return run
 
     @asynccontextmanager
     async def _hold(self, crossing: Crossing) -> AsyncIterator[None]:
         async with Lifetime.hold(self._core, share=True) as lifetime:
             run = self._run = _Run(self._endpoint, lifetime, crossing)
+            self._why_not_running = "The MCP server has stopped"
             try:
                 yield
                 await run.drain()

@@ -13,6 +13,7 @@ import trio
 
 from .._portal.aio import AsyncioCaller, asyncio_loop, call_asyncio
 from .._portal.jobs import Portal, open_portal
+from .._server.failures import logger
 
 T = TypeVar("T")
 
@@ -92,7 +93,22 @@ class _AsyncioCrossing(Crossing):
         return await call_asyncio(work, *arguments)
 
     def hold_on_trio(self, manager: AbstractAsyncContextManager[None]) -> Any:
-        return self._caller.hold(manager)
+        return self._caller.hold(_log_early_failure(manager))
+
+
+@asynccontextmanager
+async def _log_early_failure(manager: AbstractAsyncContextManager[None]) -> AsyncIterator[None]:
+    """Trio cannot interrupt the block on asyncio, which learns of a failure only at its end."""
+    in_block = False
+    try:
+        async with manager:
+            in_block = True
+            yield
+            in_block = False
+    except Exception:
+        if in_block:
+            logger.exception("The MCP server has stopped")
+        raise
 
 
 @asynccontextmanager

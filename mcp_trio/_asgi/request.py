@@ -37,6 +37,7 @@ class AsgiRequest(trio.abc.SendStream):
     """
 
     _watching: trio.CancelScope
+    _response_began = False
 
     def __init__(
         self, head: Head, receive: Receive, send: Send, engine: Engine, crossing: Crossing
@@ -58,7 +59,9 @@ class AsgiRequest(trio.abc.SendStream):
             reply = await self._start() if self._exchange.stage == "reading" else None
             if reply is None:
                 await self._crossing.await_on_trio(self._attend)
-                return
+                if self._response_began:
+                    return
+                reply = Response(503)  # middleware wants one, even for a client that has gone
         except BaseException:
             self._crossing.call_on_trio(self._abandon)
             raise
@@ -154,6 +157,7 @@ class AsgiRequest(trio.abc.SendStream):
 
     async def _write(self, data: bytes, *, more: bool) -> None:
         start, self._unsent_start = self._unsent_start, None
+        self._response_began = True
         try:
             await self._crossing.await_on_server(_send_body, self._send, start, data, more)
         except OSError as error:  # how ASGI says that the client has gone

@@ -19,7 +19,7 @@ from .._protocol.codec import encode
 from .._protocol.errors import INTERNAL_ERROR, RpcError, over_limit, quoted
 from .._protocol.jsonrpc import Message, Request, encode_error
 from .._protocol.methods import LISTEN
-from ..types import JsonObject, Result
+from ..types import InputRequiredResult, JsonObject, Result
 from .failures import as_rpc_error, failure_in
 from .seam import Peer, Reply
 
@@ -230,5 +230,8 @@ class Call:
         elif outcome is None:
             self.round.abort()
         else:
-            core = self.core  # a line of the access log is written with its own call's variables
-            self.round.finish(outcome, with_others=core.running_calls > 0 and not core.access_log)
+            # A line of the access log needs this call's context variables, and so does the next
+            # round, if it is started on an older client's behalf.
+            needs_context = self.core.access_log or type(outcome) is InputRequiredResult
+            others_run = self.core.running_calls > 0
+            self.round.finish(outcome, with_others=others_run and not needs_context)

@@ -10,17 +10,28 @@ import pytest
 import trio
 import trio.testing
 from starlette.applications import Starlette
+from starlette.middleware.base import BaseHTTPMiddleware
 from starlette.responses import PlainTextResponse
 from starlette.routing import Mount, Route
 
-from mcp_trio import Context, Limits, Principal, RpcError, Server, connect, portal, types
+from mcp_trio import (
+    Context,
+    InputRequired,
+    Limits,
+    Principal,
+    RpcError,
+    Server,
+    connect,
+    portal,
+    types,
+)
 from mcp_trio.asgi import AsgiApp
 from mcp_trio.auth import FixedTokens, JwtVerifier, ResourceServer
 from tests.auth.provider import Provider, http
 from tests.auth.support import META, machine
 from tests.embedding.asgi_servers import hosted, run_hypercorn, run_uvicorn
 from tests.embedding.sample import Sample
-from tests.serving import text_of
+from tests.serving import eventually, text_of
 
 JSON = [("content-type", "application/json"), ("accept", "*/*")]
 
@@ -101,6 +112,26 @@ async def test_a_disconnect_cancels_the_call():
             assert (app.statistics().connections, app.statistics().calls) == (1, 1)
             nursery.cancel_scope.cancel()
         await sample.until(sample.cancelled)
+
+
+async def test_a_disconnect_is_no_error_to_middleware(host, caplog):
+    sample, statuses = Sample(), []
+    app = AsgiApp(sample.server)
+
+    async def record(request, call_next):
+        statuses.append(None)
+        response = await call_next(request)
+        statuses[-1] = response.status_code
+        return response
+
+    async with host(site(app.running, Mount("/api", BaseHTTPMiddleware(app, record)))) as origin:
+        async with connect(f"{origin}/api/mcp") as client, trio.open_nursery() as nursery:
+            nursery.start_soon(client.call_tool, "hang")
+            await sample.until(sample.hanging)
+            nursery.cancel_scope.cancel()
+        await eventually(lambda: not app.statistics().connections)
+    assert statuses[-1] == 503
+    assert "Traceback" not in caplog.text
 
 
 async def test_draining_ends_listen_streams_and_fails_the_health_check():
@@ -228,6 +259,61 @@ async def test_a_failing_lifespan_stops_the_asgi_server():
         async with hypercorn(AsgiApp(Server("broken", lifespan=lifespan))):
             pass
     assert caught.group_contains(Exception, match="no database")
+
+
+async def test_a_lifespan_that_fails_later_on_asyncio_is_reported_at_once(caplog):
+    crash = trio.Event()
+
+    async def work():
+        await crash.wait()
+        raise OSError("the worker died")
+
+    async def lifespan():
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(work)
+            yield
+
+    server = Server("fragile", lifespan=lifespan)
+
+    @server.tool
+    async def stop() -> None:
+        crash.set()
+
+    async with hosted(run_uvicorn, AsgiApp(server)) as origin, connect(f"{origin}/mcp") as client:
+        await client.call_tool("stop")
+        await eventually(lambda: "the worker died" in caplog.text)
+        with pytest.raises(RpcError, match="has stopped"):
+            await client.list_tools()
+
+
+async def test_an_older_clients_call_keeps_its_own_variables_through_its_rounds():
+    server, tenant = Server("web", stateless=True, state_keys=["k" * 32]), ContextVar("tenant")
+    app, busy = AsgiApp(server, legacy=True), trio.Event()
+
+    @server.tool
+    async def hang() -> None:
+        busy.set()
+        await trio.sleep_forever()
+
+    @server.tool
+    async def whose(ctx: Context) -> str | InputRequired:
+        return tenant.get("nobody") if ctx.request_state else InputRequired({}, state="again")
+
+    async def with_tenant(scope, receive, send):
+        tenant.set(scope.get("query_string", b"").decode())
+        await app(scope, receive, send)
+
+    def call(name):
+        message = {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": {"name": name}}
+        return json.dumps(message).encode()
+
+    async with hypercorn(site(server.running, Mount("/api", with_tenant))) as origin:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(http, "POST", f"{origin}/api/mcp?first", JSON, call("hang"))
+            await busy.wait()
+            reply = await http("POST", f"{origin}/api/mcp?second", JSON, call("whose"))
+            nursery.cancel_scope.cancel()
+    assert json.loads(reply.body)["result"]["content"][0]["text"] == "second"
 
 
 class Caller:
