@@ -18,7 +18,7 @@ import trio
 from .._protocol.errors import INTERNAL_ERROR, RpcError
 from .._server.engine import Engine
 from .._server.lifetime import Lifetime
-from .._server.running import Running, Statistics
+from .._server.running import FAREWELL_SECONDS, Running, Statistics
 from .._server.server import Server
 from .._transports.credentials import RESOURCE_METADATA_PATH
 from .._transports.endpoints import Http
@@ -176,10 +176,14 @@ class _Run:
 
     async def drain(self) -> None:
         self.engine.drain()
-        with trio.move_on_after(self.engine.limits.shutdown_grace):
+        await self._wait_for_requests(self.engine.limits.shutdown_grace)
+        self.engine.abort()
+        await self._wait_for_requests(FAREWELL_SECONDS)
+
+    async def _wait_for_requests(self, seconds: float) -> None:
+        with trio.move_on_after(seconds):
             while self.engine.connections:
                 await self._request_ended.park()
-        self.engine.abort()
 
     def _make_place(self, origin: str, prefix: str) -> "_Place":
         """Only a request tells the address and the prefix, and the guard depends on both."""

@@ -13,7 +13,7 @@ from .engine import Engine
 from .lifetime import Lifetime
 
 # After the grace, for connections to tell their peers that their calls were cancelled.
-_FAREWELL_SECONDS = 0.25
+FAREWELL_SECONDS = 0.25
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,4 +91,4 @@ async def _enforce_grace(engine: Engine, endpoints: trio.CancelScope) -> None:
     await engine.wait_for_drain()
     await trio.sleep_until(engine.grace_deadline)
     engine.abort()
-    endpoints.deadline = trio.current_time() + _FAREWELL_SECONDS
+    endpoints.deadline = trio.current_time() + FAREWELL_SECONDS

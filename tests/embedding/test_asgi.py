@@ -385,3 +385,23 @@ async def test_draining_cancels_what_outlasts_the_grace(autojump_clock, nursery)
         await trio.testing.wait_all_tasks_blocked()
         assert (trio.current_time(), sample.cancelled.is_set()) == (5, True)
         assert caller.sent[0]["status"] == 503
+
+
+def test_leaving_the_block_on_asyncio_answers_what_outlasts_the_grace():
+    sample, caller = Sample(limits=Limits(shutdown_grace=0.1)), Caller("hang")
+    app = AsgiApp(sample.server)
+
+    async def receive():
+        return caller.unread.pop() if caller.unread else await asyncio.Future()
+
+    async def send(message):
+        caller.sent.append(message)
+
+    async def main():
+        async with app.running():
+            request = asyncio.create_task(app(caller.scope, receive, send))
+            await asyncio.to_thread(sample.hanging.wait, 20)
+        await request
+
+    asyncio.run(main())
+    assert caller.sent[0]["status"] == 503
