@@ -36,6 +36,7 @@ class _Reader:
         self.ended = trio.Event()
 
     def receive(self) -> Job:
+        """Read now, and return the job that delivers what was read."""
         try:
             self._data = self._stream.receive_nowait()
         except Exception as failure:

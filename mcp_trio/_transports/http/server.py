@@ -140,7 +140,7 @@ class Http1Server:
         self._body_is_timed = False
 
     def _read_body(self, exchange: Exchange) -> bool:
-        """Return whether the exchange needs no more of it."""
+        """Return whether the exchange has moved on. In a batch, it does so in a later step."""
         piece = self._parser.read_body()
         if not self._parser.in_body:
             self._connection.mark_busy()
