@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+import trio
+
 from .._server.engine import Engine
 from .connection import Connection
 from .endpoints import Grpc, Http, NetworkEndpoint, WebSocket
@@ -94,7 +96,11 @@ class Site:
             assert isinstance(connection.stream, SocketStream)
             offered = ("h2", "http/1.1") if self.http or self.grpc else ("http/1.1",)
             with connection.alarm.armed() as handshake:
-                stream, protocol = await accept_tls(connection.stream, tls, offered)
+                try:
+                    stream, protocol = await accept_tls(connection.stream, tls, offered)
+                except trio.BrokenResourceError:
+                    await connection.linger()  # a reset would destroy the alert that says why
+                    return
             if handshake.cancelled_caught:
                 return
             connection.use(stream)

@@ -1,9 +1,11 @@
 """Certificates and versions, between a real server and a real client."""
 
 import ssl
+from urllib.parse import urlsplit
 
 import pytest
 import trio
+import trio.testing
 import trustme
 from cryptography.hazmat.primitives import serialization
 
@@ -140,6 +142,20 @@ async def test_a_server_can_demand_a_clients_certificate(serve, host):
         await call(url, client_tls())
     with pytest.raises(ConnectionLost, match="unknown ca"):
         await call(url, ClientTls(ca=CA_PEM, cert=pem("me")))
+
+
+async def test_a_refused_client_that_is_still_sending_hears_why(serve):
+    url = await serve(ServerTls(pem(), client_ca=trustme.CA().cert_pem.bytes()))
+    plain = await trio.open_tcp_stream("127.0.0.1", urlsplit(url).port)
+    context = client_tls(stdlib=True)
+    async with plain:
+        secured = trio.SSLStream(plain, context, server_hostname="127.0.0.1")
+        for _ in range(5):
+            await secured.send_all(b"a piece of a request")
+            await trio.testing.wait_all_tasks_blocked(0.01)
+        with pytest.raises(trio.BrokenResourceError) as caught:
+            await secured.receive_some()
+    assert "CERTIFICATE_REQUIRED" in str(caught.value.__cause__)
 
 
 async def test_new_files_are_used_without_a_restart(serve, tmp_path, caplog):

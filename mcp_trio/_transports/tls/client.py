@@ -75,7 +75,11 @@ async def connect_tls(
         if not parse_address(host):
             connection.set_tlsext_host_name(host.encode())
     secured = TlsStream(stream, session)
-    await secured.handshake()
+    try:
+        await secured.handshake()
+    except BaseException:
+        stream.close()
+        raise
     return secured
 
 

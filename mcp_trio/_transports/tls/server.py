@@ -117,7 +117,7 @@ async def accept_tls(
 ) -> tuple[TlsStream, str | None]:
     """Shake hands with a client, and return the first of `alpn` that it offers, if any.
 
-    Failure is a `trio.BrokenResourceError`. It closes the stream, and so does cancellation.
+    Failure is a `trio.BrokenResourceError`. The stream is then still the caller's to close.
     """
     session: Session
     if isinstance(tls, ssl.SSLContext):

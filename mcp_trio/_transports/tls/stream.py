@@ -39,26 +39,21 @@ class TlsStream(EagerStream):
         """The protocol that the handshake chose, if it chose one."""
 
     async def handshake(self) -> None:
-        """Any failure closes the stream, and so does cancellation."""
-        try:
-            await trio.lowlevel.checkpoint()
-            while True:
-                self._check_open()
-                try:
-                    self._session.do_handshake()
-                    self.alpn = self._session.get_alpn_proto_negotiated().decode("latin-1") or None
-                    return
-                except WANT_READ:
-                    wait = wait_readable
-                except WANT_WRITE:
-                    wait = wait_writable
-                except FAILURES as error:
-                    clear_error_queue(error)
-                    raise trio.BrokenResourceError(describe(error)) from error
-                await wait(self._readable)
-        except BaseException:
-            self._transport.close()
-            raise
+        await trio.lowlevel.checkpoint()
+        while True:
+            self._check_open()
+            try:
+                self._session.do_handshake()
+                self.alpn = self._session.get_alpn_proto_negotiated().decode("latin-1") or None
+                return
+            except WANT_READ:
+                wait = wait_readable
+            except WANT_WRITE:
+                wait = wait_writable
+            except FAILURES as error:
+                clear_error_queue(error)
+                raise trio.BrokenResourceError(describe(error)) from error
+            await wait(self._readable)
 
     async def receive_some(self, max_bytes: int | None = None) -> bytes:
         self._check_open()
