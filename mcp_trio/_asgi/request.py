@@ -15,7 +15,7 @@ import trio
 from .._nursery import open_background
 from .._protocol.budget import SMALL_MESSAGE_BYTES
 from .._server.engine import Engine
-from .._transports.connection import logger
+from .._server.failures import logger
 from .._transports.guard import Head, Headers, Response
 from .._transports.http.exchange import Exchange, Router
 from .._transports.http.headers import encode_headers

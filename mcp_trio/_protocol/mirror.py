@@ -119,7 +119,7 @@ def check_headers(
     if version != PROTOCOL_VERSION:
         raise unsupported_version(version)
     method, name = headers.get("mcp-method"), headers.get("mcp-name")
-    if method != request.method or not (method in TARGET_PARAMETER or _is_literal(method)):
+    if method != request.method or not _is_literal(method):
         raise _mismatch("Mcp-Method", method, request.method)
     if request.name is not None and not _agrees(name, request.name):
         raise _mismatch("Mcp-Name", name, request.name)

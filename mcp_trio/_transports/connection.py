@@ -1,18 +1,15 @@
 """One peer's stream on the server: its task, its writer and its deadline."""
 
-import logging
 import math
 from collections.abc import Awaitable, Callable
 
 import trio
 
 from .._server.engine import Engine
-from .._server.failures import failure_in
+from .._server.failures import failure_in, logger
 from .outbox import Outbox
 from .poller import Deliver, Poller
 from .streams import STREAM_ERRORS, EagerStream
-
-logger = logging.getLogger("mcp_trio.server")
 
 # At shutdown, for a request that is already on its way to a connection that looks idle.
 LAST_CALL_SECONDS = 0.05

@@ -89,7 +89,7 @@ class Site:
         connection.alarm.set(self.engine.limits.head_timeout)
         if self.engine.draining:
             connection.on_drain()
-        protocol, received = None, b""
+        protocol = None
         if tls := self._first.tls:
             from .tls import accept_tls
 
@@ -104,10 +104,9 @@ class Site:
             if handshake.cancelled_caught:
                 return
             connection.use(stream)
-        if protocol != "h2":
-            if (first_bytes := await _read_first_bytes(connection)) is None:
-                return
-            received = first_bytes
+        received = b"" if protocol == "h2" else await _read_first_bytes(connection)
+        if received is None:
+            return
         if protocol == "h2" or received.startswith(_HTTP2_PREFACE_START):
             from .http2.server import serve_http2
 

@@ -131,7 +131,7 @@ class PipeStream(EagerStream):
 
     def __init__(self, read_descriptor: int, write_descriptor: int) -> None:
         super().__init__(read_descriptor, write_descriptor)
-        self._capacity = _USUAL_PIPE
+        self._widened = False
         if sys.platform != "win32":
             os.set_blocking(read_descriptor, False)
             os.set_blocking(write_descriptor, False)
@@ -140,13 +140,13 @@ class PipeStream(EagerStream):
         return os.read(self._readable, size)
 
     def _write(self, data: bytes | bytearray | memoryview) -> int:
-        if len(data) > self._capacity:
+        if len(data) > _USUAL_PIPE and not self._widened:
             self._widen()
         return os.write(self._writable, data)
 
     def _widen(self) -> None:
         """It is not done sooner, because a user's pipes share a quota."""
-        self._capacity = sys.maxsize
+        self._widened = True
         if sys.platform == "linux":
             import fcntl
 

@@ -33,7 +33,7 @@ def response_in(url: str, state: str) -> dict[str, str] | None:
 async def serve_callback(
     listener: trio.SocketListener, state: str, responses: trio.MemorySendChannel[dict[str, str]]
 ) -> None:
-    """Fetched requests until cancelled, and pass on each authorization response."""
+    """Answer requests until cancelled, and pass on each authorization response."""
     slots = trio.Semaphore(_MAX_CONNECTIONS)
 
     async def handle(stream: trio.SocketStream) -> None:

@@ -79,9 +79,8 @@ async def test_a_second_question_follows_its_own_call(nursery, monkeypatch):
         first = await pid(url, None)
         result = await ada.call_tool("confide", {"secret": "ada"}, timeout=30)
     assert result.content[0].text == "ada"
-    with trio.fail_after(30):  # the session that bob left to ada ends with her call
-        while Path(f"/proc/{first}").exists():  # noqa: ASYNC110, ASYNC240
-            await trio.sleep(0.01)
+    # The session that bob left to ada ends with her call.
+    await eventually(lambda: not Path(f"/proc/{first}").exists())
 
 
 async def cancel_a_call(client):

@@ -180,7 +180,7 @@ def finish_records(
 
 
 def _column(slot: str, field: Field, shape: Shape) -> Finish:
-    values, finish_list = partial(map, attrgetter(slot)), shape.list_finisher()
+    values, finish_list = partial(map, attrgetter(slot)), shape.array_finisher(list)
     if finish_list is None:
         return values
 

@@ -23,8 +23,11 @@ class Shape(NamedTuple):
     finish_list: Finish | None = None
     """Finishes a list of such values, faster than `finish` does one after another."""
 
-    def list_finisher(self) -> Finish | None:
-        return self.finish_list or (self.finish and finish_items(list, repeat(self.finish)))
+    def array_finisher(self, kind: Finish) -> Finish | None:
+        """What makes a list, a set or a tuple of such values, if they need finishing."""
+        if kind is list and self.finish_list:
+            return self.finish_list
+        return self.finish and finish_items(kind, repeat(self.finish))
 
     def reader(self) -> Callable[[bytes | msgspec.Raw], Any]:
         """A function from JSON to the finished value, which raises `Mismatch`."""

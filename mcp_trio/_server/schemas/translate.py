@@ -191,9 +191,7 @@ class Translator:
         if self._output:
             kind = list
         if item.finish:
-            one_by_one = finish_items(kind, itertools.repeat(item.finish))
-            finish = (kind is list and item.finish_list) or one_by_one
-            return Shape(types.GenericAlias(list, item.wire), schema, finish)
+            return Shape(types.GenericAlias(list, item.wire), schema, item.array_finisher(kind))
         return Shape(kind[item.wire, ...] if kind is tuple else kind[item.wire], schema)
 
     def _mapping(self, key: Shape, value: Shape) -> Shape:

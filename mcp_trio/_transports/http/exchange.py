@@ -16,8 +16,8 @@ from ..._protocol.jsonrpc import BadMessage, Request, encode_error
 from ..._protocol.lines import message_too_large
 from ..._protocol.mirror import check_headers
 from ..._server.engine import Engine
+from ..._server.failures import logger
 from ..._server.seam import Handle, Peer
-from ..connection import logger
 from ..endpoints import Http
 from ..guard import JSON_TYPE, Guard, Head, Headers, Refusal, Response, refusal
 from ..legacy.detection import handshake_refusal, is_handshake_era
